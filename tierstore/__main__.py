@@ -1,0 +1,3 @@
+from tierstore.cli.main import main
+
+main()

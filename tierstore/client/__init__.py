@@ -1,0 +1,1 @@
+"""The client: it derives keys, and copies KV to and from the daemon."""

@@ -1,0 +1,1 @@
+"""Copies between lists of memory segments, on the CPU or a GPU."""

@@ -1,0 +1,126 @@
+"""Runs a copy plan on a GPU, and makes memory reachable from one. All use of CuPy is in this file."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import resources
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierstore.copy.segments import Plan
+
+INSTALL = "install tierstore's cuda12 or cuda13 extra, whichever matches torch.version.cuda"
+
+_THREADS = 512
+_BLOCKS_OVER_PCIE = 16  # The link is the limit, so leave the other SMs to the engine
+_BLOCKS_PER_SM = 2
+_REGISTER_PORTABLE_MAPPED = 3
+
+
+class CudaError(RuntimeError):
+    """A CUDA call failed."""
+
+
+def _cupy() -> Any:
+    if not find_spec("cupy"):
+        raise ImportError(f"CUDA tensors need CuPy: {INSTALL}")
+    import cupy
+
+    return cupy
+
+
+def why_no_gpu() -> str | None:
+    """None if this process can use a GPU."""
+    if not find_spec("cupy"):
+        return "CuPy is not installed"
+    try:
+        return None if _cupy().cuda.runtime.getDeviceCount() else "no GPU is visible"
+    except (ImportError, RuntimeError, OSError) as error:
+        return f"CuPy finds no usable GPU: {str(error).strip().splitlines()[0]}"
+
+
+@cache
+def gpu(index: int) -> "Gpu":
+    return Gpu(index)
+
+
+def find_gpu(uuid: str) -> "Gpu | None":
+    """Indices differ from one process to the next, with CUDA_VISIBLE_DEVICES. UUIDs do not."""
+    return next((gpu(i) for i in range(_cupy().cuda.runtime.getDeviceCount()) if gpu(i).uuid == uuid), None)
+
+
+class Gpu:
+    """One device. Each thread copies on its own stream, which does not synchronise with the default one."""
+
+    def __init__(self, index: int) -> None:
+        self._cupy, self.index = _cupy(), index
+        self._runtime = self._cupy.cuda.runtime
+        properties = self._runtime.getDeviceProperties(index)
+        # CuPy reads the UUID as a C string, so it may be cut at a zero byte or run on into the next field.
+        self.uuid: str = f"{bytes(properties['uuid'])[:16].split(bytes(1))[0].hex()}{properties['pciBusID']:02x}"
+        self.memory_bytes: int = properties["totalGlobalMem"]
+        self._blocks_on_device = properties["multiProcessorCount"] * _BLOCKS_PER_SM
+        source = resources.files("tierstore.kernels").joinpath("copy.cu").read_text(encoding="utf-8")
+        self._kernel = self._cupy.RawKernel(source, "copy_pieces")
+        self._local = threading.local()
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        try:
+            with self._cupy.cuda.Device(self.index):
+                yield
+        except (RuntimeError, MemoryError) as error:
+            raise CudaError(f"CUDA failed on GPU {self.index}: {error}") from error
+
+    def copy(self, plan: Plan, *, over_pcie: bool) -> None:
+        """Return when every byte is copied. Work that produces the source must have ended."""
+        if not len(plan):
+            return
+        with self._current():
+            if not hasattr(self._local, "stream"):
+                self._local.stream = self._cupy.cuda.Stream(non_blocking=True)
+            with self._local.stream as stream:
+                blocks = min(_BLOCKS_OVER_PCIE if over_pcie else self._blocks_on_device, -(-len(plan) * 32 // _THREADS))
+                try:
+                    pieces = self._cupy.asarray(plan)
+                    self._kernel((blocks,), (_THREADS,), (pieces, np.uint64(len(plan))))
+                finally:
+                    stream.synchronize()
+
+    def allocate(self, size: int) -> tuple[int, bytes]:
+        """A plain cudaMalloc allocation, the only kind that CUDA IPC can share: its address and handle."""
+        with self._current():
+            address = self._runtime.malloc(size)
+            return address, bytes(self._runtime.ipcGetMemHandle(address))
+
+    def free(self, address: int) -> None:
+        with self._current():
+            self._runtime.free(address)
+
+    def open_shared(self, handle: bytes) -> int:
+        with self._current():
+            return int(self._runtime.ipcOpenMemHandle(handle))
+
+    def close_shared(self, address: int) -> None:
+        with self._current():
+            self._runtime.ipcCloseMemHandle(address)
+
+    def pinned_array(self, size: int) -> NDArray[np.uint8]:
+        with self._current():
+            return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+
+    def pin(self, address: int, size: int) -> None:
+        """Let kernels on every GPU reach host memory at its host address."""
+        with self._current():
+            self._runtime.hostRegister(address, size, _REGISTER_PORTABLE_MAPPED)
+            if self._runtime.pointerGetAttributes(address).devicePointer != address:
+                self._runtime.hostUnregister(address)
+                raise RuntimeError("this GPU cannot reach pinned memory at its host address")
+
+    def unpin(self, address: int) -> None:
+        with self._current():
+            self._runtime.hostUnregister(address)

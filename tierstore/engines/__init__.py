@@ -1,0 +1,1 @@
+"""Adapters for inference engines, each on the client's public calls."""

@@ -1,0 +1,1 @@
+"""The daemon: it answers calls, and moves blocks between tiers."""

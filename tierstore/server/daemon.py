@@ -1,0 +1,104 @@
+"""The store behind its listeners."""
+
+import os
+import secrets
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+
+from tierstore.address import Address, runtime_directory
+from tierstore.config import Config
+from tierstore.errors import Unavailable
+from tierstore.locks import lock_file
+from tierstore.server.metrics import serve_metrics
+from tierstore.server.rpc import make_server
+from tierstore.server.store import Store
+from tierstore.wire import tierstore_pb2 as pb
+from tierstore.wire.messages import as_dict
+
+
+class Daemon:
+    """Serves until `close`. Create it under a umask of 077, which is all that guards gRPC's Unix socket."""
+
+    def __init__(self, config: Config) -> None:
+        self.addresses: list[Address] = []  # With the ports that were chosen, where the config has port 0
+        self._notes: list[str] = []
+        unix = [address for address in config.server.listen if address.path]
+        tcp = [address for address in config.server.listen if not address.path]
+        with ExitStack() as stack:
+            # Over TCP alone, clients on this host still learn of an arena socket, and get shared memory.
+            local = unix or [Address(runtime_directory() / f"tcp-{tcp[0].host}-{tcp[0].port or os.getpid()}")]
+            for address in local:
+                stack.callback(os.close, _claim(address))
+            self.store = Store(config)
+            stack.callback(self.store.close)
+            for address in local:
+                self.store.arena_server.listen(address.arena_socket)
+            self.store.service.arena_socket = str(local[0].arena_socket)
+            self._serve_grpc(unix, None, stack)
+            self._serve_grpc(tcp, (config.server.token or self._own_token()) if tcp else None, stack)
+            if config.server.http:
+                self._serve_http(config.server.http, stack)
+            self._stack = stack.pop_all()
+
+    def _serve_grpc(self, addresses: list[Address], token: str | None, stack: ExitStack) -> None:
+        if addresses:
+            server = make_server(self.store.service, token)
+            for address in addresses:
+                try:
+                    if not address.path:
+                        _probe(address)
+                    port = server.add_insecure_port(str(address))
+                except (OSError, RuntimeError) as error:
+                    raise Unavailable(f"cannot listen on {address}: {error}") from None
+                self.addresses.append(address if address.path else Address(host=address.host, port=port))
+            server.start()
+            stack.callback(lambda: server.stop(None).wait(2))
+
+    def _serve_http(self, address: Address, stack: ExitStack) -> None:
+        try:
+            port, stop = serve_metrics(address, lambda: as_dict(self.store.service.stats(pb.StatsRequest())))
+        except OSError as error:
+            raise Unavailable(f"cannot serve server.http on {address}: {error}") from None
+        stack.callback(stop)
+        self._notes.append(f"metrics: http://{address.host}:{port}/metrics")
+
+    def _own_token(self) -> str:
+        """A token for the daemon's owner, kept so that clients can go on using it after a restart."""
+        path = runtime_directory() / "token"
+        if not path.exists() or not path.read_text().strip():
+            path.touch(mode=0o600)
+            path.write_text(secrets.token_urlsafe(32))
+        self._notes.append(f"token for TCP: in {path}")
+        return path.read_text().strip()
+
+    def describe(self) -> list[str]:
+        return [*self.store.describe(), *self._notes, f"ready, listening on {', '.join(map(str, self.addresses))}"]
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _claim(address: Address) -> int:
+    """Lock a socket's path, and remove what a dead daemon left there. gRPC would take it over from a live one."""
+    try:
+        lock = Path(f"{address.path}.lock")
+        lock.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if (descriptor := lock_file(lock)) is None:
+            raise Unavailable(f"a daemon is already listening on {address}")
+        for path in filter(None, (address.path, address.arena_socket)):
+            if path.exists() and not path.is_socket():
+                os.close(descriptor)
+                raise Unavailable(f"cannot listen on {address}: {path} exists, and is not a socket")
+            path.unlink(missing_ok=True)
+    except Unavailable:
+        raise
+    except OSError as error:
+        raise Unavailable(f"cannot listen on {address}: {error.strerror}") from None
+    return descriptor
+
+
+def _probe(address: Address) -> None:
+    """Raise the reason why a port cannot be bound. gRPC only logs it."""
+    family, *_, place = socket.getaddrinfo(address.host.strip("[]"), address.port, type=socket.SOCK_STREAM)[0]
+    socket.create_server(place, family=family).close()

@@ -1,0 +1,146 @@
+"""One load: leases a prefix batch by batch, in order, while the disk reads ahead."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+
+import numpy as np
+
+from tierstore.core.index import Keys, leading
+from tierstore.core.ledger import DISK, HBM, Prompt, Sources
+from tierstore.core.tier import Lease
+from tierstore.keys import Namespace
+from tierstore.server.fetcher import Fetched, fetch
+from tierstore.server.state import State
+from tierstore.server.transfer import BATCH_BYTES, ROOM_SECONDS, Batch
+from tierstore.tiers.disk.tier import READERS
+from tierstore.wire import tierstore_pb2 as pb
+
+_READ_BYTES = 4 << 20  # In one disk read, unless a block is larger
+_READ_BLOCKS = 256
+
+
+class Loading:
+    def __init__(
+        self,
+        state: State,
+        readers: Executor,
+        prefix: tuple[Namespace, Keys, int],
+        request: pb.LoadRequest,
+        wait_seconds: float,
+        finish: Callable[[Prompt, Sources], pb.Result],
+    ) -> None:
+        namespace, keys, start = prefix
+        self._state, self._readers, self._finish = state, readers, finish
+        self._gpu, self._wait_seconds, self._size = request.gpu, wait_seconds, namespace.block_bytes
+        with state.change() as ledger:
+            self._prompt = ledger.prompt(namespace, keys)
+            sources = ledger.match(self._prompt, start, request.gpu)
+            self._sources = sources[: request.max_blocks] if request.HasField("max_blocks") else sources
+            self._start, self._end = start, start + len(self._sources)
+            ledger.use(self._prompt, self._end)
+            self._holds = ledger.hold(ledger.rows(self._prompt, start, self._end))
+        self._at = self._planned = start  # Blocks before `_at` are confirmed; before `_planned`, in `_ahead`
+        self._ahead: deque[tuple[int, Future[Fetched] | None]] = deque()
+        self._lease: Lease | None = None
+        # Reading ahead takes room in DRAM, and may have a quarter of it.
+        room = max(1, ledger.dram.capacity // 4 // self._size)
+        self._read_blocks = max(1, min(_READ_BYTES // self._size, _READ_BLOCKS, room // 2))
+        self._reads_ahead = max(1, min(3 * READERS, room // self._read_blocks))
+
+    def intact(self) -> bool:
+        """Whether what has been copied so far from the present batch is good."""
+        with self._state.lock:
+            return self._lease is not None and bool(self._lease.intact().all())
+
+    def cut(self) -> None:
+        """End the hit before the present batch."""
+        self._end = self._at
+        self.close()
+        self._lease = None
+
+    def next(self) -> Batch | pb.Result:
+        state = self._state
+        self._confirm()
+        deadline = time.monotonic() + min(ROOM_SECONDS, self._wait_seconds)
+        while self._at < self._end and (fetched := self._fetch()):
+            lease = self._lease = fetched.lease
+            with state.lock:
+                if len(lease.rows):
+                    extents = lease.tier.space.extents(lease.tier.where[lease.rows], self._size)
+                    return Batch(self._at, len(lease.rows), extents, hbm=lease.tier.name == "hbm")
+                if not fetched.no_room or state.closing or time.monotonic() > deadline:
+                    break
+                # Blocks that have reached the disk since the load began need not be kept in DRAM.
+                state.changed.wait(0.02)
+                self._release_holds()
+                self._holds = state.ledger.hold(state.ledger.rows(self._prompt, self._at, self._end))
+        self.close()
+        served = 0 if self._prompt.owner.retired else self._at - self._start
+        with state.lock:
+            state.ledger.count_load(self._prompt, self._sources[:served], len(self._prompt.keys) - self._start)
+        return self._finish(self._prompt, self._sources[:served])
+
+    def _confirm(self) -> None:
+        """A block that left its place during the copy may be torn, so the hit ends before it."""
+        if lease := self._lease:
+            with self._state.change():
+                good = leading(lease.intact())
+                lease.release()
+            self._lease = None
+            self._at += good
+            if good < len(lease.rows):
+                self._end = self._at
+
+    def _fetch(self) -> Fetched | None:
+        self._plan_ahead()
+        count, read = self._ahead[0]
+        try:
+            fetched = read.result(self._wait_seconds) if read else self._from_memory(count)
+        except TimeoutError:
+            return None
+        self._ahead.popleft()
+        if len(fetched.lease.rows) < count:
+            self._drop_ahead()
+            self._planned = self._at + len(fetched.lease.rows)
+        return fetched
+
+    def _plan_ahead(self) -> None:
+        while self._planned < self._end and len(self._ahead) < self._reads_ahead:
+            rest = self._sources[self._planned - self._start :]
+            limit = self._read_blocks if rest[0] == DISK else max(1, BATCH_BYTES // self._size)
+            count = leading(rest[:limit] == rest[0])
+            job = (fetch, self._state, self._prompt, self._planned, count)
+            self._ahead.append((count, self._readers.submit(*job) if rest[0] == DISK else None))
+            self._planned += count
+
+    def _from_memory(self, count: int) -> Fetched:
+        if self._sources[self._at - self._start] == HBM:
+            with self._state.lock:
+                pool = self._state.ledger.hbm[self._gpu]
+                rows = self._state.ledger.rows(self._prompt, self._at, self._at + count)
+                if np.all(pool.holds(rows)):
+                    return Fetched(Lease(pool, rows))
+        return fetch(self._state, self._prompt, self._at, count)
+
+    def _drop_ahead(self) -> None:
+        while self._ahead:
+            _, read = self._ahead.pop()
+            if read and not read.cancel():
+                read.add_done_callback(self._release_read)
+
+    def _release_read(self, read: Future[Fetched]) -> None:
+        with self._state.change():
+            read.result().lease.release()
+
+    def _release_holds(self) -> None:
+        for hold in self._holds:
+            hold.release()
+
+    def close(self) -> None:
+        self._drop_ahead()
+        with self._state.change():
+            self._release_holds()
+            if self._lease:
+                self._lease.release()

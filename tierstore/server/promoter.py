@@ -1,0 +1,87 @@
+"""The HBM pools, and promotion into them from DRAM."""
+
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from tierstore.config import HbmConfig, format_size
+from tierstore.copy import cuda
+from tierstore.copy.segments import scattered
+from tierstore.core.index import leading
+from tierstore.core.ledger import Prompt
+from tierstore.core.tier import Lease
+from tierstore.server.state import State
+from tierstore.tiers.hbm import DEFAULT_SHARE, Pool
+
+log = logging.getLogger("tierstore")
+
+_MAX_WAITING = 16
+
+
+class Promoter:
+    """Promotes on one thread, and so on one stream of its own for each GPU. `_making` guards `_pools`."""
+
+    def __init__(self, state: State, config: HbmConfig) -> None:
+        self._state, self._config = state, config
+        self._pools: dict[str, Pool] = {}
+        self._making = threading.Lock()
+        self._thread = ThreadPoolExecutor(1, "tierstore-promote")
+        self._waiting = threading.Semaphore(_MAX_WAITING)
+
+    def pool(self, uuid: str) -> Pool | None:
+        """The pool on a GPU, made on first request. None if it cannot be made: DRAM then serves that GPU."""
+        with self._making:
+            if uuid not in self._pools and (gpu := cuda.find_gpu(uuid)):
+                size = self._config.capacity or int(gpu.memory_bytes * DEFAULT_SHARE)
+                try:
+                    self._pools[uuid] = Pool.create(gpu, size)
+                except cuda.CudaError as error:
+                    log.warning("no HBM pool of %s on GPU %d: %s", format_size(size), gpu.index, error)
+                    return None
+                log.info("HBM pool of %s on GPU %d", format_size(size), gpu.index)
+                self._state.arena.warm(gpu)
+                with self._state.lock:
+                    self._state.ledger.add_gpu(uuid, size, self._config)
+            return self._pools.get(uuid)
+
+    def submit(self, prompt: Prompt, uuid: str) -> None:
+        """Copy a prompt's whole units upward, later. If too many prompts wait, this one's next use will do it."""
+        if uuid in self._pools and not self._state.closing and self._waiting.acquire(blocking=False):
+            self._thread.submit(self._promote, prompt, uuid).add_done_callback(lambda _: self._waiting.release())
+
+    def _promote(self, prompt: Prompt, uuid: str) -> None:
+        state, ledger, pool = self._state, self._state.ledger, self._pools[uuid]
+        size, block_tokens = prompt.owner.namespace.block_bytes, prompt.owner.namespace.block_tokens
+        with state.change():
+            tier, rows = ledger.hbm[uuid], ledger.rows(prompt, 0, prompt.length)
+            rows = rows[: tier.admits(min(leading(ledger.dram.holds(rows)), tier.capacity // size), block_tokens)]
+            blocks = np.flatnonzero(~tier.holds(rows))
+            head = Lease(tier, rows[tier.holds(rows)])
+            places = ledger.reserve(tier, len(blocks), size)
+            head.release()
+            if len(places) < len(blocks):
+                blocks = blocks[blocks < tier.admits(int(blocks[len(places)]), block_tokens)]
+                tier.space.give(places[len(blocks) :], size)
+                places = places[: len(blocks)]
+            source = Lease(ledger.dram, rows[blocks])
+            origin = ledger.dram.space.extents(ledger.dram.where[source.rows], size)
+            target = scattered(pool.address, tier.space.extents(places, size))
+        copied = False
+        try:
+            state.arena.prepare(origin, pool.gpu)
+            pool.gpu.copy(target.plan(state.arena.address, origin, load=True), over_pcie=True)
+            copied = True
+        except cuda.CudaError as error:
+            state.warn("cannot promote to HBM: %s", error)
+        finally:
+            with state.change():
+                good = source.intact() & copied
+                ledger.promote(tier, prompt, blocks[good], source.rows[good], places[good])
+                tier.space.give(places[~good], size)
+                source.release()
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._pools.clear()

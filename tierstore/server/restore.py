@@ -1,0 +1,31 @@
+"""Fills the ledger from the disk's catalog when the daemon starts."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from tierstore.core.ledger import Ledger
+from tierstore.core.owners import Owner
+from tierstore.tiers.disk.directory import Directory
+from tierstore.tiers.disk.format import Catalog
+
+
+def restore(ledger: Ledger, catalog: Catalog, directory: Directory) -> None:
+    """Take in the records of each namespace's latest epoch, unless it was cleared since, and delete the rest."""
+    cleared, entries = directory.cleared(), catalog.entries
+    by_epoch = sorted(catalog.namespaces.items(), key=lambda item: item[1][1])
+    latest = {namespace.id: Owner(namespace, number, epoch) for number, (namespace, epoch) in by_epoch}
+    for namespace, owner in latest.items():
+        if owner.epoch > cleared.get(namespace, 0):
+            ledger.owners.add(owner)
+    ledger.owners.last_number = max([int(entries["namespace"].max(initial=0)), *catalog.namespaces])
+    epochs = (owner.epoch for owner in latest.values())
+    ledger.resume_at(max([int(entries["used"].max(initial=0)), *cleared.values(), *epochs]))
+
+    valid = np.isin(entries["namespace"], list(ledger.owners.by_number))
+    ledger.backlog.delete(np.concatenate([catalog.lost, catalog.rows[~valid]]))
+    ledger.restore(catalog.rows[valid], entries[valid])
+    if len(catalog.lost):
+        ledger.counters.disk_errors += 1
+    with suppress(OSError):  # A spare mark does no harm.
+        directory.keep_marks(set(latest))

@@ -1,0 +1,150 @@
+"""Puts the store together from its settings, and takes it apart."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import numpy as np
+
+from tierstore import host
+from tierstore.config import Config, TierConfig, format_seconds, format_size
+from tierstore.copy import cuda
+from tierstore.core.ledger import Ledger
+from tierstore.keys import Namespace
+from tierstore.server.arena_socket import ArenaServer
+from tierstore.server.promoter import Promoter
+from tierstore.server.restore import restore
+from tierstore.server.service import Service
+from tierstore.server.state import State
+from tierstore.server.writer import Writer
+from tierstore.tiers import arena
+from tierstore.tiers.disk.directory import Directory
+from tierstore.tiers.disk.format import Catalog, DiskError, budget
+from tierstore.tiers.disk.tier import READERS, Disk
+from tierstore.tiers.hbm import DEFAULT_SHARE
+
+log = logging.getLogger("tierstore")
+
+_SWEEP_SECONDS = 0.25
+_SWEEP_ROWS = 1 << 15
+
+
+def steady_clock() -> Callable[[], float]:
+    """The time of day when this is called, going on at a steady rate however the system's clock is set later."""
+    offset = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return lambda: offset + time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class Store:
+    """The tiers, the threads that move blocks between them, and the service. It listens nowhere by itself."""
+
+    def __init__(self, config: Config, clock: Callable[[], float] | None = None) -> None:
+        if config.dram.capacity > host.memory_limit():
+            wanted, limit = format_size(config.dram.capacity), format_size(host.memory_limit())
+            raise ValueError(f"dram.capacity is {wanted}, but this machine has {limit} of memory")
+        self._config = config
+        self._off = {"hbm": "its capacity is 0" if config.hbm.capacity == 0 else cuda.why_no_gpu()}
+        with ExitStack() as stack:
+            memory = arena.create(config.dram.capacity)
+            stack.callback(os.close, memory)
+            directory, readers = Directory(config.disk.path), ThreadPoolExecutor(READERS, "tierstore-read")
+            opening = readers.submit(self._open_disk, directory, memory, stack)
+            try:
+                _warm_ledger(config)
+            finally:
+                disk, catalog = opening.result()
+            room = budget(config.disk.capacity) if disk else 0
+            ledger = Ledger((config.dram.capacity, config.dram), (room, config.disk), clock or steady_clock())
+            if catalog:
+                restore(ledger, catalog, directory)
+            state = self._state = State(ledger, arena.Arena(memory, owner=True), disk)
+            state.arena.warm()
+            promoter = None if self._off["hbm"] else Promoter(state, config.hbm)
+            self.service = Service(state, directory, readers, promoter)
+            self.arena_server = ArenaServer(self.service, memory)
+
+            stack.callback(readers.shutdown, cancel_futures=True)
+            if promoter:
+                stack.callback(promoter.close)
+            self._stopped = threading.Event()
+            for job in (self._sweep, Writer(state, disk).run) if disk else (self._sweep,):
+                thread = threading.Thread(target=job, name="tierstore-background", daemon=True)
+                thread.start()
+                stack.callback(thread.join)
+            stack.callback(self._stop)
+            self._stack = stack.pop_all()
+
+    def _open_disk(self, directory: Directory, memory: int, stack: ExitStack) -> tuple[Disk | None, Catalog | None]:
+        """A disk that cannot be used leaves the memory tiers serving."""
+        if not self._config.disk.capacity:
+            self._off["disk"] = "its capacity is 0"
+            return None, None
+        try:
+            with ExitStack() as attempt:
+                disk = Disk(directory, self._config.disk.capacity, memory)
+                attempt.callback(disk.close)
+                catalog = disk.open()
+                stack.push(attempt.pop_all())
+        except DiskError as error:
+            self._off["disk"] = str(error)
+            log.error("the disk tier is off: %s", error)
+            return None, None
+        return disk, catalog
+
+    def describe(self) -> list[str]:
+        """A line for each tier."""
+        config, disk = self._config, self._state.ledger.disk
+        pool = format_size(config.hbm.capacity) if config.hbm.capacity else f"{DEFAULT_SHARE:.0%}"
+        tiers: dict[str, tuple[str, TierConfig]] = {
+            "hbm": (f"{pool} on each GPU that a client uses", config.hbm),
+            "dram": (format_size(config.dram.capacity), config.dram),
+            "disk": (f"{format_size(config.disk.capacity)} in {config.disk.path}, {disk.tokens:,} tokens", config.disk),
+        }
+        return [
+            f"{name}: off, {reason}"
+            if (reason := self._off.get(name))
+            else f"{name}: {size}, ttl {format_seconds(rules.ttl)}, {rules.policy}, units of {rules.granularity} tokens"
+            for name, (size, rules) in tiers.items()
+        ]
+
+    def _sweep(self) -> None:
+        while not self._stopped.wait(_SWEEP_SECONDS):
+            with self._state.change() as ledger:
+                ledger.sweep(_SWEEP_ROWS)
+
+    def close(self) -> None:
+        """Hang up, write what is unwritten, hottest first, within the deadline, and let go of everything."""
+        if self._stopped.is_set():
+            return
+        with self._stack:
+            with self._state.change() as ledger:
+                ledger.frozen = True
+            self.arena_server.close()
+            if self._state.disk:
+                with self._state.change():
+                    ticket = ledger.flush()
+                    ledger.backlog.put_first(ledger.hottest_first(np.flatnonzero(ledger.backlog.unwritten)))
+                    deadline = self._config.server.shutdown_deadline
+                    if not self._state.wait(lambda: ledger.backlog.flushes_done >= ticket, min(deadline, 1e6)):
+                        log.warning("server.shutdown_deadline passed with %d blocks unwritten", ledger.backlog.count)
+
+    def _stop(self) -> None:
+        self._stopped.set()
+        with self._state.change():
+            self._state.closing = True
+            self._state.work.notify()
+        if self._state.disk:
+            self._state.disk.stop()
+
+
+def _warm_ledger(config: Config) -> None:
+    """Load the ledger's compiled loops now. On first use they take seconds to compile, which no call can wait for."""
+    ledger = Ledger((1, config.dram), (0, config.disk), time.time)
+    namespace = Namespace(model="warm", dtype="uint8", block_bytes=1)
+    for key in (1, 2):
+        prompt = ledger.prompt(namespace, np.full((1, 4), key, np.uint64), create=True)
+        ledger.commit(prompt, np.arange(1), ledger.reserve(ledger.dram, 1, 1))

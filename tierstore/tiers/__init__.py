@@ -1,0 +1,1 @@
+"""Where the bytes are: the DRAM arena, the HBM pools and the disk."""

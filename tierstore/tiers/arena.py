@@ -1,0 +1,91 @@
+"""The DRAM tier's memory: a memfd that the daemon, its disk processes and its clients all map."""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierstore.copy.cuda import CudaError, Gpu
+
+_CHUNK_BYTES = 64 << 20
+_POPULATE_READ, _POPULATE_WRITE = 22, 23
+
+_madvise = ctypes.CDLL(None).madvise  # mmap.madvise would hold the GIL
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def create(size: int) -> int:
+    """A descriptor for new memory, which has no name to leave behind, and a size that no client can change."""
+    descriptor = os.memfd_create("tierstore-dram", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(descriptor, size)
+    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+    return descriptor
+
+
+class Arena:
+    """One process's mapping. It is unmapped with its last reference, so a copy in progress keeps it alive.
+
+    A page is slow on first touch, and a GPU can reach only pinned ones. Both are dealt with in chunks: at once for
+    those that a copy needs, and in the background for the rest. `_lock` guards the chunks' states.
+    """
+
+    def __init__(self, descriptor: int, *, owner: bool = False) -> None:
+        self._map = mmap.mmap(descriptor, 0)
+        self._map.madvise(mmap.MADV_DONTDUMP)
+        self.bytes: NDArray[np.uint8] = np.frombuffer(self._map, np.uint8)
+        self.address: int = self.bytes.ctypes.data
+        self._advice = _POPULATE_WRITE if owner else _POPULATE_READ
+        self._chunks = -(-len(self.bytes) // _CHUNK_BYTES)
+        self._populated: set[int] = set()
+        self._pinned: dict[int, Callable[[], None]] = {}
+        self._warming: set[bool] = set()
+        self._lock = threading.Lock()
+        weakref.finalize(self, _unpin, self._pinned, self._map, os.getpid()).atexit = False
+
+    def prepare(self, extents: NDArray[np.int64], gpu: Gpu | None = None) -> None:
+        """Make extents ready for a copy by the CPU, or by a GPU."""
+        if len(self._pinned if gpu else self._populated) < self._chunks:
+            for offset, length in extents.tolist():
+                for chunk in range(offset // _CHUNK_BYTES, (offset + length - 1) // _CHUNK_BYTES + 1):
+                    self._prepare(chunk, gpu)
+
+    def warm(self, gpu: Gpu | None = None) -> None:
+        """Start to prepare the whole arena in the background, unless that has been done."""
+        if bool(gpu) not in self._warming:
+            self._warming.add(bool(gpu))
+            arguments = (weakref.ref(self), self._chunks, gpu)
+            threading.Thread(target=_warm, args=arguments, name="tierstore-warm", daemon=True).start()
+
+    def _prepare(self, chunk: int, gpu: Gpu | None) -> None:
+        address = self.address + chunk * _CHUNK_BYTES
+        size = min(_CHUNK_BYTES, len(self.bytes) - chunk * _CHUNK_BYTES)
+        if chunk not in self._populated:
+            _madvise(address, size, self._advice)  # Where this fails, pages fault in one by one.
+            self._populated.add(chunk)
+        if gpu and chunk not in self._pinned:
+            with self._lock:
+                if chunk not in self._pinned:
+                    gpu.pin(address, size)
+                    self._pinned[chunk] = lambda: gpu.unpin(address)
+
+
+def _warm(reference: "weakref.ref[Arena]", chunks: int, gpu: Gpu | None) -> None:
+    with contextlib.suppress(CudaError):  # The copy that needs the chunk meets the same error, and reports it.
+        for chunk in range(chunks):
+            if arena := reference():
+                arena._prepare(chunk, gpu)
+            del arena
+
+
+def _unpin(pinned: dict[int, Callable[[], None]], still_mapped: Any, process: int) -> None:
+    with contextlib.suppress(CudaError):
+        for unpin in pinned.values() if process == os.getpid() else ():
+            unpin()

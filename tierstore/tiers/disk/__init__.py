@@ -1,0 +1,1 @@
+"""The disk tier: compressed, checksummed records in LMDB, read and written by child processes."""

@@ -1,0 +1,140 @@
+"""The LMDB file: records in pieces, and a catalog of them. Only the child processes open it."""
+
+import json
+import struct
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import lmdb
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from tierstore.keys import Namespace
+from tierstore.tiers.codec import Bytes
+from tierstore.tiers.disk.format import ENTRY, PAGE_ENTRIES, PIECE_BYTES, Catalog, Change
+
+_ROW = struct.Struct(">I")
+_PIECE = struct.Struct(">IH")
+
+
+def _sealed(key: bytes, data: bytes) -> bytes:
+    return xxhash.xxh3_64_digest(key + data) + data
+
+
+def _unsealed(key: Any, value: Any) -> bytes | None:
+    data = bytes(value[8:])
+    return data if xxhash.xxh3_64_digest(bytes(key) + data) == value[:8] else None
+
+
+class Database:
+    """A record is found by its row in the daemon's index, and the catalog is a saved copy of those rows."""
+
+    def __init__(self, file: Path, capacity: int, *, writable: bool) -> None:
+        size = file.stat().st_size if file.exists() else 0
+        self._env = lmdb.open(
+            str(file),
+            subdir=False,
+            map_size=2 * max(capacity, size) + (1 << 30),  # Even a delete fails in a full map.
+            readonly=not writable,
+            mode=0o600,
+            max_dbs=3,
+            lib_version=0,
+        )
+        self._pieces, self._catalog, self._namespaces = (
+            self._env.open_db(name, create=writable) for name in (b"pieces", b"catalog", b"namespaces")
+        )
+
+    def close(self) -> None:
+        self._env.close()
+
+    def forget_dead_readers(self) -> None:
+        """A killed reader's snapshot would keep freed pages from being reused."""
+        self._env.reader_check()
+
+    def read(self, row: int, out: Bytes) -> Bytes:
+        """Join a record's pieces in `out`, and return as much as there is. The record's checksum is the judge."""
+        at = 0
+        with self._env.begin(self._pieces, buffers=True) as txn:
+            for piece in self._each_piece(txn, row):
+                if at + len(piece) > len(out):
+                    break
+                out[at : at + len(piece)] = np.frombuffer(piece, np.uint8)
+                at += len(piece)
+        return out[:at]
+
+    def _each_piece(self, txn: Any, row: int) -> Iterator[memoryview]:
+        number = 0
+        while (piece := txn.get(_PIECE.pack(row, number), db=self._pieces)) is not None:
+            yield piece
+            if len(piece) < PIECE_BYTES:
+                break
+            number += 1
+
+    def remove(self, rows: NDArray[np.int64]) -> None:
+        """Delete records. Even with none this commits, which lets LMDB reuse what the last transaction freed."""
+        with self._env.begin(write=True, buffers=True) as txn:
+            for row in rows.tolist():
+                self._delete_pieces(txn, row)
+            self._edit_catalog(txn, rows, np.zeros(len(rows), ENTRY))
+            txn.put(_ROW.pack(0), b"", db=self._namespaces)
+
+    def write(self, change: Change, records: list[Bytes]) -> None:
+        """In one transaction, write the records of the first rows in `change`, and the catalog entries of all."""
+        with self._env.begin(write=True, buffers=True) as txn:
+            for number, (namespace, epoch) in change.namespaces.items():
+                key = _ROW.pack(number)
+                value = _sealed(key, json.dumps({"epoch": epoch, "namespace": asdict(namespace)}).encode())
+                if txn.get(key, db=self._namespaces) != value:
+                    txn.put(key, value, db=self._namespaces)
+            for row, record in zip(change.rows.tolist(), records, strict=False):
+                self._delete_pieces(txn, row)
+                for number, start in enumerate(range(0, len(record), PIECE_BYTES)):
+                    txn.put(_PIECE.pack(row, number), record[start : start + PIECE_BYTES].data, db=self._pieces)
+            self._edit_catalog(txn, change.rows, change.entries)
+
+    def _delete_pieces(self, txn: Any, row: int) -> None:
+        number = 0
+        while txn.delete(_PIECE.pack(row, number), db=self._pieces):
+            number += 1
+
+    def _edit_catalog(self, txn: Any, rows: NDArray[np.int64], entries: NDArray[np.void]) -> None:
+        order = np.argsort(rows, kind="stable")
+        pages, starts = np.unique(rows[order] // PAGE_ENTRIES, return_index=True)
+        for page, members in zip(pages.tolist(), np.split(order, starts[1:]), strict=False):
+            key = _ROW.pack(page)
+            old = _unsealed(key, txn.get(key, b"", db=self._catalog))
+            table = np.frombuffer(old, ENTRY).copy() if old else np.zeros(PAGE_ENTRIES, ENTRY)
+            table[rows[members] % PAGE_ENTRIES] = entries[members]
+            if table["namespace"].any():
+                txn.put(key, _sealed(key, table.tobytes()), db=self._catalog)
+            else:
+                txn.delete(key, db=self._catalog)
+
+    def catalog(self) -> Catalog:
+        pages, tables, damaged, namespaces = [], bytearray(), [], {}
+        with self._env.begin(buffers=True) as txn:
+            for key, value in txn.cursor(self._catalog):
+                if table := _unsealed(key, value):
+                    pages.append(_ROW.unpack(key)[0])
+                    tables += table
+                elif len(key) == _ROW.size:
+                    damaged.append(_ROW.unpack(key)[0])
+            for key, value in txn.cursor(self._namespaces):
+                if text := _unsealed(key, value):
+                    fields = json.loads(text)
+                    namespaces[_ROW.unpack(key)[0]] = (Namespace(**fields["namespace"]), fields["epoch"])
+        entries = np.frombuffer(tables, ENTRY)
+        held = entries["namespace"] != 0
+        return Catalog(_rows_of(pages)[held], entries[held], namespaces, _rows_of(damaged))
+
+    def remove_namespaces(self, numbers: set[int]) -> None:
+        with self._env.begin(self._namespaces, write=True) as txn:
+            for number in numbers:
+                txn.delete(_ROW.pack(number))
+
+
+def _rows_of(pages: list[int]) -> NDArray[np.int64]:
+    return (np.array(pages, np.int64)[:, None] * PAGE_ENTRIES + np.arange(PAGE_ENTRIES)).ravel()

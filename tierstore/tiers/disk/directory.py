@@ -1,0 +1,80 @@
+"""The store's directory: its lock, its format version, and the marks that clears leave."""
+
+import os
+import re
+import threading
+from pathlib import Path
+
+from tierstore.errors import Unavailable
+from tierstore.locks import lock_file
+from tierstore.tiers.disk.format import VERSION, DiskError
+
+_WAIT_FOR_CHILDREN_SECONDS = 2.0  # The disk processes of a killed daemon hold the lock for a moment longer.
+
+
+class Directory:
+    """Marks and the version are in file names. A name cannot be half written, and renaming needs no free space."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.data = path / "blocks.mdb"
+        self._marks = path / "cleared"
+        self._marking = threading.Lock()
+
+    def lock(self) -> int:
+        """Make the directory if need be, and return the descriptor that holds its lock."""
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor = lock_file(self.path / "lock", _WAIT_FOR_CHILDREN_SECONDS)
+        except OSError as error:
+            raise DiskError(f"cannot use {self.path}: {error.strerror}") from None
+        if descriptor is None:
+            raise Unavailable(f"another tierstore is using {self.path}: stop it, or set another disk.path")
+        return descriptor
+
+    def check_version(self) -> None:
+        found = [int(match[1]) for name in os.listdir(self.path) if (match := re.fullmatch(r"format-(\d+)", name))]
+        if max(found, default=VERSION) > VERSION:
+            raise DiskError(f"{self.path} is in format {max(found)}, which needs a newer tierstore")
+        (self.path / f"format-{VERSION}").touch(mode=0o600)
+        self._marks.mkdir(mode=0o700, exist_ok=True)
+
+    def has_data(self) -> bool:
+        return os.path.exists(self.data)
+
+    def set_aside(self) -> Path:
+        """Keep the last damaged file for inspection, and make way for a new one."""
+        aside = self.path / "damaged.mdb"
+        if self.data.exists():
+            self.data.replace(aside)
+        Path(f"{self.data}-lock").unlink(missing_ok=True)
+        return aside
+
+    def cleared(self) -> dict[bytes, int]:
+        """For each namespace id, when it was last cleared. Records from an earlier epoch are void."""
+        marks = (re.fullmatch(r"([0-9a-f]{64})\.(\d+)", name) for name in os.listdir(self._marks))
+        return dict(sorted((bytes.fromhex(mark[1]), int(mark[2])) for mark in marks if mark))
+
+    def mark_cleared(self, namespace: bytes, time: int) -> None:
+        """Durable on return. It needs no disk process, and is done even while the tier is off."""
+        if not os.path.exists(self._marks):
+            return
+        with self._marking:
+            earlier = sorted(self._marks.glob(f"{namespace.hex()}.*"))
+            mark = self._marks / f"{namespace.hex()}.{time:020}"
+            if not earlier:
+                mark.touch(mode=0o600)
+            elif earlier[-1] < mark:
+                earlier[-1].rename(mark)
+            descriptor = os.open(self._marks, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def keep_marks(self, namespaces: set[bytes]) -> None:
+        """Remove the marks of namespaces that have no records left to void."""
+        names = {namespace.hex() for namespace in namespaces}
+        for mark in self._marks.iterdir():
+            if mark.stem not in names:
+                mark.unlink()

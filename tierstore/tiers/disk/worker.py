@@ -1,0 +1,195 @@
+"""A disk process. LMDB trusts its file, so a damaged page can crash it: here that costs a few misses, not the daemon.
+
+Run as `python -m tierstore.tiers.disk.worker ROLE FILE CAPACITY ARENA_FD CHANNEL_FD...`. Each channel carries one call
+at a time, served by its own thread. The process ends as soon as the daemon's end of a channel closes.
+"""
+
+import errno
+import os
+import resource
+import select
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import lmdb
+import numpy as np
+from numpy.typing import NDArray
+
+from tierstore.tiers import record
+from tierstore.tiers.arena import Arena
+from tierstore.tiers.codec import Bytes
+from tierstore.tiers.disk.database import Database
+from tierstore.tiers.disk.format import Block, Catalog, Change, Damaged, DiskError, Full, budget, footprint
+
+_WRITER_NICENESS = 10
+_DELETES_AT_ONCE = 4096
+_DAMAGE = (lmdb.CorruptedError, lmdb.InvalidError, lmdb.PageNotFoundError, lmdb.PanicError, lmdb.IncompatibleError)
+_NO_ROOM = [os.strerror(code) for code in (errno.EFBIG, errno.ENOSPC, errno.EDQUOT, errno.EIO)]  # EIO: a short write
+
+
+class _Scratch(threading.local):
+    """Memory that is used again, because fresh pages cost more than the decoding."""
+
+    buffer: Bytes = np.zeros(0, np.uint8)
+
+    def take(self, size: int) -> Bytes:
+        if size > len(self.buffer):
+            self.buffer = np.empty(size, np.uint8)
+        return self.buffer[:size]
+
+
+class Worker:
+    def __init__(self, file: Path, capacity: int, arena: Arena, *, writable: bool) -> None:
+        self._file, self._capacity, self._arena, self._writable = file, capacity, arena, writable
+        self._records, self._joined = _Scratch(), _Scratch()
+        self._encoded: list[Bytes] = []
+        self._database: Database | None = None
+        self._opening = threading.Lock()
+
+    @property
+    def database(self) -> Database:
+        with self._opening:
+            if self._database is None:
+                self._database = Database(self._file, self._capacity, writable=self._writable)
+            return self._database
+
+    def _parts(self, block: Block) -> list[Bytes]:
+        self._arena.prepare(np.array(block.extents))
+        return [self._arena.bytes[offset : offset + length] for offset, length in block.extents]
+
+    def warm(self) -> None:
+        """Load the codec's compiled loops, so that the first real call does not wait for them."""
+        identity, block = record.Identity(b"", 0, b""), np.zeros(1024, np.uint8)
+        for item_bytes in (2, 4):
+            packed = record.pack(identity, block, item_bytes, self._records.take(record.bound(len(block))))
+            record.unpack(identity, packed, block)
+
+    def read(self, blocks: list[Block]) -> int:
+        """Decode records into the arena, and return how many were sound before the first that was not."""
+        for done, block in enumerate(blocks):
+            parts = self._parts(block)
+            size = sum(map(len, parts))
+            whole = parts[0] if len(parts) == 1 else self._joined.take(size)
+            packed = self.database.read(block.row, self._records.take(record.bound(size)))
+            try:
+                record.unpack(block.identity, packed, whole)
+            except ValueError:
+                return done
+            for part in parts if len(parts) > 1 else ():
+                part[:], whole = whole[: len(part)], whole[len(part) :]
+        return len(blocks)
+
+    def encode(self, blocks: list[Block]) -> list[int]:
+        """Make records from the arena and keep them for `write`. Return the room that each needs."""
+        sizes = [sum(length for _, length in block.extents) for block in blocks]
+        room, self._encoded = self._records.take(sum(map(record.bound, sizes))), []
+        for block, size in zip(blocks, sizes, strict=True):
+            parts = self._parts(block)
+            whole = parts[0] if len(parts) == 1 else np.concatenate(parts, out=self._joined.take(size))
+            self._encoded.append(record.pack(block.identity, whole, block.item_bytes, room))
+            room = room[len(self._encoded[-1]) :]
+        return [footprint(len(packed)) for packed in self._encoded]
+
+    def write(self, deleted: NDArray[np.int64], change: Change, chosen: list[int]) -> None:
+        """Delete records; then write the chosen ones of the last `encode`, for the first rows of `change`."""
+        database, records = self.database, [self._encoded[i] for i in chosen]
+        database.forget_dead_readers()
+        for start in range(0, len(deleted), _DELETES_AT_ONCE):
+            with _file_limit(self._capacity):
+                database.remove(deleted[start : start + _DELETES_AT_ONCE])
+        # Deleting takes room too, so records may not use the last of it.
+        limit = self._capacity - (self._capacity - budget(self._capacity)) // 8 * bool(records)
+        try:
+            with _file_limit(limit):
+                if len(change.rows):
+                    database.write(change, records)
+        except Full:
+            with _file_limit(self._capacity):
+                database.remove(deleted[:0])
+            with _file_limit(limit):
+                database.write(change, records)
+
+    def open(self) -> Catalog:
+        """Read the catalog, after bringing the file within its capacity."""
+        catalog = self.database.catalog()
+        if self._file.stat().st_size > self._capacity:
+            self._shrink(catalog)
+            catalog = self.database.catalog()
+        unused = catalog.namespaces.keys() - set(np.unique(catalog.entries["namespace"]).tolist())
+        if unused:
+            self.database.remove_namespaces(unused)
+        catalog.namespaces = {number: kept for number, kept in catalog.namespaces.items() if number not in unused}
+        return catalog
+
+    def _shrink(self, catalog: Catalog) -> None:
+        """An LMDB file never shrinks, so copy the most recently used records to a new one."""
+        entries, smaller = catalog.entries, self._file.with_name("shrinking.tmp")
+        order = np.lexsort((entries["depth"], -entries["used"]))
+        kept = order[np.cumsum(entries["size"][order], dtype=np.int64) <= budget(self._capacity)]
+        kept = np.sort(kept)  # By row, so that each page of the catalog is written about once
+        batches = np.cumsum(entries["size"][kept], dtype=np.int64) // (64 << 20)
+        smaller.unlink(missing_ok=True)
+        target = Database(smaller, self._capacity, writable=True)
+        for batch in np.split(kept, np.flatnonzero(np.diff(batches)) + 1):
+            places = zip(catalog.rows[batch].tolist(), entries["size"][batch].tolist(), strict=True)
+            records = [self.database.read(row, np.empty(size, np.uint8)) for row, size in places]
+            target.write(Change(catalog.rows[batch], entries[batch], catalog.namespaces), records)
+        target.close()
+        self.database.close()
+        self._database = None
+        smaller.replace(self._file)
+        Path(f"{smaller}-lock").unlink()
+
+
+@contextmanager
+def _file_limit(size: int) -> Iterator[None]:
+    """Have the kernel fail any transaction that would write past this size, however fragmented the file is."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size if hard == resource.RLIM_INFINITY else min(size, hard), hard))
+    try:
+        yield
+    except lmdb.Error as error:
+        if any(reason in str(error) for reason in _NO_ROOM):
+            raise Full(str(error)) from None
+        raise
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+
+
+def _serve(worker: Worker, channel: Connection) -> None:
+    try:
+        while True:
+            method, arguments = channel.recv()
+            try:
+                reply = getattr(worker, method)(*arguments)
+            except DiskError as error:
+                reply = error
+            except Exception as error:
+                reply = (Damaged if isinstance(error, _DAMAGE) else DiskError)(str(error))
+            channel.send(reply)
+    finally:
+        os._exit(0)
+
+
+def main(role: str, file: str, capacity: str, arena: str, *channels: str) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # Sent to a whole group, they must leave the daemon time to flush.
+        signal.signal(number, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if role == "writer":
+        os.nice(_WRITER_NICENESS)
+    worker = Worker(Path(file), int(capacity), Arena(int(arena)), writable=role == "writer")
+    for channel in channels:
+        threading.Thread(target=_serve, args=(worker, Connection(int(channel))), daemon=True).start()
+    hang_up = select.poll()
+    hang_up.register(int(channels[0]), select.POLLRDHUP)
+    hang_up.poll()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
