@@ -37,3 +37,13 @@ def disk_room(path: Path) -> int:
     """Bytes that a directory could hold: what its file system has free, and what its files take now."""
     held = sum(file.stat().st_size for file in path.glob("*.mdb")) if os.access(path, os.R_OK | os.X_OK) else 0
     return shutil.disk_usage(nearest_existing(path)).free + held
+
+
+def file_system(path: Path) -> str:
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"
+
+
+def cpu_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), os.uname().machine)

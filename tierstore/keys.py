@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 BLOCK_TOKENS = 64
 SPAN_TOKENS = 1024
 KEY_BYTES = 32
+TIERS = ("hbm", "dram", "disk")
 
 MAX_BLOCKS = 1 << 20
 MAX_BLOCK_BYTES = 1 << 30
@@ -70,6 +71,11 @@ class Namespace:
             for part in (field.name.encode(), str(getattr(self, field.name)).encode()):
                 digest.update(struct.pack("<I", len(part)) + part)
         return digest.digest()
+
+
+def model_id(model: str) -> bytes:
+    """Stands for every namespace of a model, and is the id of none."""
+    return hashlib.sha256(b"tierstore model 1" + model.encode()).digest()
 
 
 def token_ids(tokens: Any) -> NDArray[np.uint32]:

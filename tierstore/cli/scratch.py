@@ -59,7 +59,7 @@ class ScratchDaemon:
                 if line.startswith("ready"):
                     return self
         self.stop()
-        raise Unavailable(f"the daemon did not start: {self.log.read_text().strip().splitlines()[-1:]}")
+        raise Unavailable(f"the daemon did not start: {''.join(self.log.read_text().strip().splitlines()[-1:])}")
 
     def stop(self, how: signal.Signals = signal.SIGTERM) -> int | None:
         """Return its exit status."""
@@ -76,6 +76,9 @@ class ScratchDaemon:
     def children(self) -> list[psutil.Process]:
         """Its disk processes."""
         return psutil.Process(self.process.pid).children() if self.process else []
+
+    def processes(self) -> list[psutil.Process]:
+        return [psutil.Process(self.process.pid), *self.children()] if self.process else []
 
     def __enter__(self) -> "ScratchDaemon":
         try:

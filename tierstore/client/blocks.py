@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING
 from tierstore.client.connection import Connection
 from tierstore.copy import cpu
 from tierstore.copy.segments import Segments
-from tierstore.keys import Namespace, count_keys
+from tierstore.keys import TIERS, Namespace, count_keys
 from tierstore.wire import tierstore_pb2 as pb
 from tierstore.wire.messages import namespace_message
 
 if TYPE_CHECKING:
     import torch
-
-_TIERS = ("hbm", "dram", "disk")
 
 
 @dataclass(frozen=True)
@@ -42,13 +40,15 @@ class Blocks:
 
     def lookup(self, keys: bytes, start: int = 0) -> Hit:
         """The run of held blocks from `start`. Changes nothing."""
-        prefix = self._prefix(keys, start)
-        return self._hit(self._connection.attempt(lambda link: link.call("lookup", prefix)))
+        return self._ask("lookup", self._prefix(keys, start))
+
+    def prefetch(self, keys: bytes, start: int = 0) -> Hit:
+        """As `lookup`, and start to move what is only on disk into DRAM."""
+        return self._ask("prefetch", self._prefix(keys, start))
 
     def touch(self, keys: bytes) -> Hit:
         """Restart the idle time of the held prefix."""
-        prefix = self._prefix(keys, 0)
-        return self._hit(self._connection.attempt(lambda link: link.call("touch", prefix)))
+        return self._ask("touch", self._prefix(keys, 0))
 
     def load(self, keys: bytes, segments: Segments, start: int = 0) -> Hit:
         """Fill segments with the run of held blocks from `start`, as far as there are segments."""
@@ -73,8 +73,8 @@ class Blocks:
 
     def evict(self, keys: bytes, tier: str | None = None, start: int = 0) -> Hit:
         """Remove blocks from one tier, or from all, and return the tokens removed."""
-        if tier is not None and tier not in _TIERS:
-            raise ValueError(f"tier {tier!r} is not one of {', '.join(_TIERS)}")
+        if tier is not None and tier not in TIERS:
+            raise ValueError(f"tier {tier!r} is not one of {', '.join(TIERS)}")
         request = pb.EvictRequest(
             prefix=self._prefix(keys, start), tier=tier, wait_seconds=self._connection.wait_seconds
         )
@@ -84,6 +84,9 @@ class Blocks:
     def clear(self) -> Hit:
         """Remove the namespace from every tier, durably, or raise Unavailable."""
         return Hit(self._connection.require(lambda link: link.call("clear", self._message)).tokens)
+
+    def _ask(self, name: str, prefix: pb.Prefix) -> Hit:
+        return self._hit(self._connection.attempt(lambda link: link.call(name, prefix)))
 
     def _prefix(self, keys: bytes, start: int) -> pb.Prefix:
         count_keys(keys, start)
@@ -100,4 +103,4 @@ class Blocks:
             self._tiers = list(link.hello.tiers)
         result = result or pb.Result()
         names = result.tiers or self._tiers
-        return Hit(result.tokens, {name: result.tiers.get(name, 0) for name in _TIERS if name in names})
+        return Hit(result.tokens, {name: result.tiers.get(name, 0) for name in TIERS if name in names})

@@ -20,21 +20,29 @@ class Cache:
     def __init__(self, blocks: Blocks, layout: Layout) -> None:
         self.blocks, self.layout = blocks, layout
 
-    def store(self, tokens: Tokens, kv: torch.Tensor) -> Hit:
-        """Store a prompt's KV, and return the prefix now held. A block that is held keeps its first bytes."""
+    def store(self, tokens: Tokens, kv: torch.Tensor, *, start: int = 0) -> Hit:
+        """Store a prompt's KV, and return the prefix now held. A block that is held keeps its first bytes.
+
+        With `start`, a multiple of 64, `kv` has only the positions from there on.
+        """
         ids = token_ids(tokens)
-        if self._check("kv", kv) != len(ids):
-            raise ValueError(
-                f"kv has shape {list(kv.shape)}, but {len(ids)} tokens need {list(self.layout.shape(len(ids)))}"
-            )
+        if not isinstance(start, int) or start % BLOCK_TOKENS or not 0 <= start <= len(ids):
+            raise ValueError(f"start must be a multiple of {BLOCK_TOKENS} within the prompt, not {start!r}")
+        count = len(ids) - start
+        if self._check("kv", kv) != count:
+            raise ValueError(f"kv has shape {list(kv.shape)}, but {count} tokens need {list(self.layout.shape(count))}")
         keys, kv = self._keys(ids), kv.detach().resolve_neg()
         if not _has_long_runs(kv, self.layout):
             kv = kv.contiguous()
-        return self.blocks.store(keys, self._segments(kv, len(keys) // KEY_BYTES))
+        return self.blocks.store(keys, self._segments(kv, count // BLOCK_TOKENS), start // BLOCK_TOKENS)
 
     def lookup(self, tokens: Tokens) -> Hit:
         """The longest cached prefix. Changes nothing."""
         return self.blocks.lookup(self._keys(tokens))
+
+    def prefetch(self, tokens: Tokens) -> Hit:
+        """As `lookup`, and start to move what is only on disk into DRAM."""
+        return self.blocks.prefetch(self._keys(tokens))
 
     def load(self, tokens: Tokens, out: torch.Tensor | None = None, *, device: torch.device | str = "cpu") -> Hit:
         """Load the longest cached prefix into the first positions of `out`. What the rest holds is unspecified.

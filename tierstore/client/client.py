@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from tierstore.address import Address, check_token, default_address
-from tierstore.client.blocks import Blocks
+from tierstore.client.blocks import Blocks, Hit
 from tierstore.client.connection import Connection, open_transport
 from tierstore.client.transport import Transport
 from tierstore.errors import Unavailable
@@ -57,6 +57,12 @@ class Client:
     def blocks(self, namespace: Namespace) -> Blocks:
         """The lower level, for a caller with its own keys and memory layout."""
         return Blocks(self._connection, namespace)
+
+    def clear(self, model: str) -> Hit:
+        """Remove every cache of a model, whatever its tenant, revision or adapter, durably, or raise Unavailable."""
+        if not isinstance(model, str):
+            raise ValueError(f"model must be a string, not {type(model).__name__}")
+        return Hit(self._connection.require(lambda link: link.call("clear_model", pb.Model(name=model))).tokens)
 
     def flush(self) -> Flushed:
         """Return when all that is held is on disk, or raise Unavailable."""

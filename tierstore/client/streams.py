@@ -50,7 +50,8 @@ class Streams:
 
     def call(self, name: str, request: Message) -> Any:
         with self._errors():
-            return getattr(self._stub, name.title())(request, timeout=self._timeout, metadata=self._metadata)
+            method = getattr(self._stub, name.title().replace("_", ""))
+            return method(request, timeout=self._timeout, metadata=self._metadata)
 
     def load(self, request: pb.LoadRequest, segments: Segments) -> pb.Result:
         stage, result, done, filled = _Stage(segments), None, 0, 0

@@ -12,9 +12,8 @@ from tierstore.core.owners import MAX_NAMESPACES, Owner, Owners
 from tierstore.core.policies import MAX_USES
 from tierstore.core.space import Places
 from tierstore.core.tier import Counters, Lease, Rules, Tier
-from tierstore.keys import BLOCK_TOKENS, Namespace
+from tierstore.keys import BLOCK_TOKENS, TIERS, Namespace
 
-TIERS = ("hbm", "dram", "disk")
 HBM, DRAM, DISK, MISS = range(4)
 
 Sources = NDArray[np.int8]  # For each block, the fastest tier with a live copy, or MISS
@@ -236,21 +235,19 @@ class Ledger:
         return rows[np.lexsort((self.index.depth[rows], -self.disk.ranks(rows)))]
 
     def room_on_disk(self, rows: Rows, sizes: NDArray[np.int64]) -> Mask:
-        """Evict to fit records, and say which fit. None pushes out a block that ranks above it and is no older.
+        """Evict to fit records, and say which fit. None pushes out a block that is as high in rank and as recent.
 
-        That is what keeps a prompt's tail from pushing out its head.
+        A block's own prefix is always both, so a prompt's tail cannot push out its head.
         """
         disk, index = self.disk, self.index
         free = disk.capacity - disk.used_bytes
         fits = sizes <= disk.capacity
-        victims = self._victims(disk, int(sizes[fits].sum()) - free)
+        victims = self._victims(disk, int(sizes[fits].sum()) - free, spare=np.unique(index.used[rows]))
         ranks, taken = disk.ranks(rows), 0
         for i in np.flatnonzero(fits).tolist():
-            order = (ranks[i], -int(index.depth[rows[i]]))
             while free < sizes[i] and taken < len(victims):
                 victim = victims[taken]
-                above = (disk.heap.rank[victim], -int(index.depth[victim])) > order
-                if above and index.used[victim] >= index.used[rows[i]]:
+                if disk.heap.rank[victim] >= ranks[i] and index.used[victim] >= index.used[rows[i]]:
                     break
                 free += disk.where[victim]
                 taken += 1
@@ -290,14 +287,15 @@ class Ledger:
             self.backlog.settle(rows)
         return rows[found]
 
-    def clear(self, namespace: Namespace) -> int:
-        """Remove a namespace from every tier, and return the blocks removed."""
-        owner = self.owners.by_id.get(namespace.id)
-        if owner is None:
-            return 0
-        rows = self.evict(np.flatnonzero(self.index.namespace == owner.number), None)
-        self.owners.retire(owner)
-        return len(rows)
+    def clear(self, name: bytes) -> int:
+        """Remove a namespace, or all of a model's, by id, from every tier. Return the tokens removed."""
+        owners = [owner for owner in self.owners.by_id.values() if name in owner.names]
+        rows = np.flatnonzero(np.isin(self.index.namespace, [owner.number for owner in owners]))
+        tokens = self.tokens(rows)
+        self.evict(rows, None)
+        for owner in owners:
+            self.owners.retire(owner)
+        return tokens
 
     def expire(self, rows: Rows) -> None:
         """Drop the copies that are past their time. One under a lease stays while the block is live elsewhere."""
@@ -339,14 +337,19 @@ class Ledger:
             self.not_written(rows)
         self.drop(tier, rows)
 
-    def _victims(self, tier: Tier, size: int) -> Rows:
-        """The first unleased rows that free `size` bytes, to the end of a unit, or all there are."""
+    def _victims(self, tier: Tier, size: int, spare: NDArray[np.int64] | None = None) -> Rows:
+        """The first unleased rows that free `size` bytes, to the end of a unit, or all there are.
+
+        Rows whose time of last use is in `spare` are passed over.
+        """
         if size <= 0:
             return NO_ROWS
         limit = size * tier.heap.count // max(1, tier.used_bytes) + tier.unit(BLOCK_TOKENS) + 1
         while True:
             rows = tier.heap.lowest(limit)
             rows = rows[~self._leased(tier, rows)]
+            if spare is not None:
+                rows = rows[~np.isin(self.index.used[rows], spare)]
             count = int(np.searchsorted(np.cumsum(self.sizes(tier, rows)), size)) + 1
             count = self._end_of_unit(tier, rows, count)
             if count < len(rows) or limit >= tier.heap.count:

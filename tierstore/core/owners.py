@@ -1,11 +1,12 @@
 """The namespaces that the store knows."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tierstore.core.index import grown
-from tierstore.keys import Namespace
+from tierstore.keys import Namespace, model_id
 
 MAX_NAMESPACES = 1 << 16
 
@@ -18,6 +19,11 @@ class Owner:
     number: int  # What the index holds in place of the namespace
     epoch: int  # When it began, in microseconds
     retired: bool = False
+
+    @cached_property
+    def names(self) -> tuple[bytes, bytes]:
+        """The ids by which it can be cleared."""
+        return self.namespace.id, model_id(self.namespace.model)
 
 
 class Owners:

@@ -10,6 +10,7 @@ from tierstore.core.heap import Heap
 from tierstore.core.index import Index, Mask, Rows, grown
 from tierstore.core.policies import POLICIES
 from tierstore.core.space import Space
+from tierstore.keys import BLOCK_TOKENS
 
 
 class Rules(Protocol):
@@ -53,8 +54,9 @@ class Tier:
         return fresh
 
     def unit(self, block_tokens: int) -> int:
-        """Blocks in one unit of admission."""
-        return max(1, self.rules.granularity // block_tokens)
+        """Blocks in one unit of admission. The finest granularity admits every block, however small."""
+        granularity = self.rules.granularity
+        return 1 if granularity == BLOCK_TOKENS else max(1, granularity // block_tokens)
 
     def admits(self, blocks: int, block_tokens: int) -> int:
         """How many of a prompt's blocks are in whole units."""

@@ -50,7 +50,7 @@ def _of_file(file: Path) -> str:
     with suppress(OSError):
         return os.readlink(memo)  # A link, because it appears whole or not at all
     with file.open("rb") as stream:
-        digest = file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        digest = file_digest(stream, xxhash.xxh3_128).hexdigest()
     if time() - status.st_ctime > _SETTLED_SECONDS:
         with suppress(OSError):
             memo.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -22,6 +22,9 @@ def fetch(state: State, prompt: Prompt, first: int, count: int) -> Fetched:
     """Lease blocks in DRAM, after reading those that are only on disk."""
     with state.lock:
         ledger = state.ledger
+        # Many requests may want one cold prefix at once. It is read once, and the others wait for that.
+        if state.reading:
+            state.wait(lambda: state.reading.isdisjoint(ledger.rows(prompt, first, first + count).tolist()), None)
         rows = ledger.rows(prompt, first, first + count)
         in_dram = ledger.dram.holds(rows)
         present = Lease(ledger.dram, rows[in_dram])
@@ -32,10 +35,10 @@ def fetch(state: State, prompt: Prompt, first: int, count: int) -> Fetched:
         reading = wanted[: len(places)]
         source = Lease(ledger.disk, rows[reading])
         blocks = state.disk_blocks(source.rows, places)
-        state.reads += 1
+        state.reading.update(source.rows.tolist())
     outcome = _read(state, blocks)
     with state.change():
-        state.reads -= 1
+        state.reading.difference_update(source.rows.tolist())
         _commit(state, prompt, first + reading, source, places, outcome)
         present.release()
         rows = ledger.rows(prompt, first, first + count)

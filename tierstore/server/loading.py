@@ -78,8 +78,6 @@ class Loading:
                 self._holds = state.ledger.hold(state.ledger.rows(self._prompt, self._at, self._end))
         self.close()
         served = 0 if self._prompt.owner.retired else self._at - self._start
-        with state.lock:
-            state.ledger.count_load(self._prompt, self._sources[:served], len(self._prompt.keys) - self._start)
         return self._finish(self._prompt, self._sources[:served])
 
     def _confirm(self) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -12,12 +11,11 @@ from tierstore.copy.segments import scattered
 from tierstore.core.index import leading
 from tierstore.core.ledger import Prompt
 from tierstore.core.tier import Lease
+from tierstore.server.errands import Errands
 from tierstore.server.state import State
 from tierstore.tiers.hbm import DEFAULT_SHARE, Pool
 
 log = logging.getLogger("tierstore")
-
-_MAX_WAITING = 16
 
 
 class Promoter:
@@ -27,8 +25,7 @@ class Promoter:
         self._state, self._config = state, config
         self._pools: dict[str, Pool] = {}
         self._making = threading.Lock()
-        self._thread = ThreadPoolExecutor(1, "tierstore-promote")
-        self._waiting = threading.Semaphore(_MAX_WAITING)
+        self._errands = Errands("tierstore-promote")
 
     def pool(self, uuid: str) -> Pool | None:
         """The pool on a GPU, made on first request. None if it cannot be made: DRAM then serves that GPU."""
@@ -48,8 +45,8 @@ class Promoter:
 
     def submit(self, prompt: Prompt, uuid: str) -> None:
         """Copy a prompt's whole units upward, later. If too many prompts wait, this one's next use will do it."""
-        if uuid in self._pools and not self._state.closing and self._waiting.acquire(blocking=False):
-            self._thread.submit(self._promote, prompt, uuid).add_done_callback(lambda _: self._waiting.release())
+        if uuid in self._pools:
+            self._errands.submit(self._promote, prompt, uuid)
 
     def _promote(self, prompt: Prompt, uuid: str) -> None:
         state, ledger, pool = self._state, self._state.ledger, self._pools[uuid]
@@ -83,5 +80,5 @@ class Promoter:
                 source.release()
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._errands.close()
         self._pools.clear()

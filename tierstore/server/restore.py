@@ -15,8 +15,8 @@ def restore(ledger: Ledger, catalog: Catalog, directory: Directory) -> None:
     cleared, entries = directory.cleared(), catalog.entries
     by_epoch = sorted(catalog.namespaces.items(), key=lambda item: item[1][1])
     latest = {namespace.id: Owner(namespace, number, epoch) for number, (namespace, epoch) in by_epoch}
-    for namespace, owner in latest.items():
-        if owner.epoch > cleared.get(namespace, 0):
+    for owner in latest.values():
+        if all(owner.epoch > cleared.get(name, 0) for name in owner.names):
             ledger.owners.add(owner)
     ledger.owners.last_number = max([int(entries["namespace"].max(initial=0)), *catalog.namespaces])
     epochs = (owner.epoch for owner in latest.values())
@@ -28,4 +28,4 @@ def restore(ledger: Ledger, catalog: Catalog, directory: Directory) -> None:
     if len(catalog.lost):
         ledger.counters.disk_errors += 1
     with suppress(OSError):  # A spare mark does no harm.
-        directory.keep_marks(set(latest))
+        directory.keep_marks({name for owner in latest.values() for name in owner.names})

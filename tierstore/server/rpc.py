@@ -34,6 +34,14 @@ def make_server(service: Service, token: str | None) -> grpc.Server:
     return server
 
 
+def _unary(name: str) -> Any:
+    def method(self: "_Servicer", request: Any, context: Any) -> Any:
+        with self._call(context) as service:
+            return getattr(service, name)(request)
+
+    return method
+
+
 class _Servicer(pb_grpc.TierstoreServicer):
     def __init__(self, service: Service, token: str | None) -> None:
         self._service, self._memory = service, service.state.arena.bytes.data
@@ -54,33 +62,12 @@ class _Servicer(pb_grpc.TierstoreServicer):
         except ConnectionError as error:
             context.abort(grpc.StatusCode.DATA_LOSS, str(error))
 
-    def Hello(self, request: pb.HelloRequest, context: Any) -> pb.HelloReply:
-        with self._call(context) as service:
-            return service.hello(request)
-
-    def Lookup(self, request: pb.Prefix, context: Any) -> pb.Result:
-        with self._call(context) as service:
-            return service.lookup(request)
-
-    def Touch(self, request: pb.Prefix, context: Any) -> pb.Result:
-        with self._call(context) as service:
-            return service.touch(request)
-
-    def Evict(self, request: pb.EvictRequest, context: Any) -> pb.Result:
-        with self._call(context) as service:
-            return service.evict(request)
-
-    def Clear(self, request: pb.Namespace, context: Any) -> pb.Result:
-        with self._call(context) as service:
-            return service.clear(request)
+    Hello, Lookup, Prefetch, Touch = map(_unary, ("hello", "lookup", "prefetch", "touch"))
+    Evict, Clear, ClearModel, Stats = map(_unary, ("evict", "clear", "clear_model", "stats"))
 
     def Flush(self, request: pb.FlushRequest, context: Any) -> pb.FlushReply:
         with self._call(context) as service:
             return service.flush(request, lambda: not context.is_active())
-
-    def Stats(self, request: pb.StatsRequest, context: Any) -> pb.StatsReply:
-        with self._call(context) as service:
-            return service.stats(request)
 
     def Load(self, request: pb.LoadRequest, context: Any) -> Iterator[pb.LoadReply]:
         request.gpu = ""

@@ -4,20 +4,22 @@ import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import closing
 from dataclasses import asdict
 
 import numpy as np
 
 from tierstore.core.index import ABSENT, Keys
-from tierstore.core.ledger import TIERS, Prompt, Sources
+from tierstore.core.ledger import Prompt, Sources
 from tierstore.core.tier import Tier
 from tierstore.errors import Unavailable
-from tierstore.keys import Namespace, block_keys, count_keys, key_array
+from tierstore.keys import MAX_BLOCKS, TIERS, Namespace, block_keys, count_keys, key_array, model_id
+from tierstore.server.errands import Errands
 from tierstore.server.loading import Loading
 from tierstore.server.promoter import Promoter
 from tierstore.server.state import State
 from tierstore.server.storing import Storing
-from tierstore.server.transfer import BATCH_BYTES
+from tierstore.server.transfer import BATCH_BYTES, Batch
 from tierstore.tiers.disk.directory import Directory
 from tierstore.wire import tierstore_pb2 as pb
 from tierstore.wire.messages import read_namespace
@@ -47,6 +49,7 @@ class Service:
         self._directory, self._readers, self._promoter = directory, readers, promoter
         self.tiers = [name for name, on in zip(TIERS, (promoter, True, state.disk), strict=True) if on]
         self.arena_socket = ""
+        self.prefetches = Errands("tierstore-prefetch")
         self._boot_id, self._started = secrets.token_hex(16), time.monotonic()
 
     def hello(self, _: pb.HelloRequest) -> pb.HelloReply:
@@ -62,6 +65,20 @@ class Service:
             prompt = self._ledger.prompt(namespace, keys)
             return self._result(prompt, self._ledger.match(prompt, start))
 
+    def prefetch(self, prefix: pb.Prefix) -> pb.Result:
+        result = self.lookup(prefix)
+        if result.tiers.get("disk"):
+            self.prefetches.submit(self._prefetch, _read_prefix(prefix))
+        return result
+
+    def _prefetch(self, prefix: tuple[Namespace, Keys, int]) -> None:
+        """A load that copies nothing and counts no hit."""
+        request = pb.LoadRequest(max_blocks=min(MAX_BLOCKS, self._ledger.dram.capacity // 2 // prefix[0].block_bytes))
+        loading = Loading(self.state, self._readers, prefix, request, _DEFAULT_WAIT_SECONDS, lambda *_: pb.Result())
+        with closing(loading):
+            while isinstance(loading.next(), Batch):
+                pass
+
     def touch(self, prefix: pb.Prefix) -> pb.Result:
         namespace, keys, _ = _read_prefix(prefix)
         with self.state.change() as ledger:
@@ -72,6 +89,8 @@ class Service:
 
     def load(self, request: pb.LoadRequest) -> Loading:
         def finish(prompt: Prompt, served: Sources) -> pb.Result:
+            with self.state.lock:
+                self._ledger.count_load(prompt, served, len(prompt.keys) - request.prefix.start)
             if self._promoter and len(served):
                 self._promoter.submit(prompt, request.gpu)
             return self._result(prompt, served)
@@ -103,14 +122,21 @@ class Service:
         return pb.Result(tokens=len(rows) * namespace.block_tokens)
 
     def clear(self, message: pb.Namespace) -> pb.Result:
-        namespace = read_namespace(message)
+        return self._clear(read_namespace(message).id)
+
+    def clear_model(self, model: pb.Model) -> pb.Result:
+        if not model.name:
+            raise ValueError("model must not be empty")
+        return self._clear(model_id(model.name))
+
+    def _clear(self, name: bytes) -> pb.Result:
         with self.state.change() as ledger:
-            blocks, now = ledger.clear(namespace), ledger.now()
+            tokens, now = ledger.clear(name), ledger.now()
         try:
-            self._directory.mark_cleared(namespace.id, now)
+            self._directory.mark_cleared(name, now)
         except OSError as error:
             raise Unavailable(f"cleared until the next restart only: cannot write to the disk tier: {error}") from None
-        return pb.Result(tokens=blocks * namespace.block_tokens)
+        return pb.Result(tokens=tokens)
 
     def flush(self, request: pb.FlushRequest, cancelled: Callable[[], bool] = lambda: False) -> pb.FlushReply:
         backlog, ticket, done = self._ledger.backlog, request.ticket, True

@@ -29,7 +29,7 @@ class State:
         self.changed = threading.Condition(self.lock)
         self.work = threading.Condition(self.lock)  # Wakes only the disk writer
         self.closing = False
-        self.reads = 0  # Disk reads under way
+        self.reading: set[int] = set()  # Rows that are being read from disk
         self.damage = 0  # Times that LMDB has crashed on, or refused, the present file
         self._logged: dict[str, float] = {}
 

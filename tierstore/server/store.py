@@ -68,6 +68,7 @@ class Store:
             self.arena_server = ArenaServer(self.service, memory)
 
             stack.callback(readers.shutdown, cancel_futures=True)
+            stack.callback(self.service.prefetches.close)
             if promoter:
                 stack.callback(promoter.close)
             self._stopped = threading.Event()

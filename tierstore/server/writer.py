@@ -33,7 +33,7 @@ class Writer:
         while not state.closing:
             with state.lock:
                 state.work.wait_for(lambda: backlog.urgent or state.closing, _TOUCH_SECONDS)
-                state.changed.wait_for(lambda: not state.reads, _YIELD_SECONDS)
+                state.changed.wait_for(lambda: not state.reading, _YIELD_SECONDS)
             if not state.closing and not self._round():
                 with state.lock:
                     state.wait(lambda: backlog.flushes_done < backlog.flushes_asked, _PAUSE_SECONDS)

@@ -18,8 +18,8 @@ from tierstore.copy.cuda import CudaError, Gpu
 _CHUNK_BYTES = 64 << 20
 _POPULATE_READ, _POPULATE_WRITE = 22, 23
 
-_madvise = ctypes.CDLL(None).madvise  # mmap.madvise would hold the GIL
-_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+madvise = ctypes.CDLL(None).madvise  # mmap.madvise would hold the GIL
+madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def create(size: int) -> int:
@@ -68,7 +68,7 @@ class Arena:
         address = self.address + chunk * _CHUNK_BYTES
         size = min(_CHUNK_BYTES, len(self.bytes) - chunk * _CHUNK_BYTES)
         if chunk not in self._populated:
-            _madvise(address, size, self._advice)  # Where this fails, pages fault in one by one.
+            madvise(address, size, self._advice)  # Where this fails, pages fault in one by one.
             self._populated.add(chunk)
         if gpu and chunk not in self._pinned:
             with self._lock:

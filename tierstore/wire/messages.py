@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 from google.protobuf.message import Message
 
-from tierstore.keys import BLOCK_TOKENS, Namespace
+from tierstore.keys import BLOCK_TOKENS, TIERS, Namespace
 from tierstore.wire import tierstore_pb2 as pb
 
 CHUNK_BYTES = 1 << 20
@@ -30,10 +30,10 @@ def _parse_namespace(data: bytes) -> Namespace:
 
 
 def as_dict(message: Message) -> dict[str, Any]:
-    """Every field of a message made of scalars and maps of messages. Unlike protobuf's JSON, numbers stay numbers."""
+    """Every field of a message made of scalars and maps by tier. Unlike protobuf's JSON, numbers stay numbers."""
     values = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
     return {
-        name: {key: as_dict(item) for key, item in value.items()} if hasattr(value, "items") else value
+        name: {key: as_dict(value[key]) for key in TIERS if key in value} if hasattr(value, "items") else value
         for name, value in values.items()
     }
 

@@ -29,6 +29,12 @@ class Namespace(_message.Message):
     ranks: int
     def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., adapter: _Optional[str] = ..., tenant: _Optional[str] = ..., dtype: _Optional[str] = ..., layout: _Optional[str] = ..., block_bytes: _Optional[int] = ..., block_tokens: _Optional[int] = ..., rank: _Optional[int] = ..., ranks: _Optional[int] = ...) -> None: ...
 
+class Model(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
 class Prefix(_message.Message):
     __slots__ = ("namespace", "tokens", "keys", "start")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
@@ -204,7 +210,7 @@ class HelloReply(_message.Message):
     def __init__(self, boot_id: _Optional[str] = ..., arena_socket: _Optional[str] = ..., tiers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ArenaCall(_message.Message):
-    __slots__ = ("hello", "lookup", "load", "store", "touch", "evict", "clear", "flush", "stats", "next", "pool")
+    __slots__ = ("hello", "lookup", "load", "store", "touch", "evict", "clear", "flush", "stats", "next", "pool", "prefetch", "clear_model")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
@@ -216,6 +222,8 @@ class ArenaCall(_message.Message):
     STATS_FIELD_NUMBER: _ClassVar[int]
     NEXT_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
+    PREFETCH_FIELD_NUMBER: _ClassVar[int]
+    CLEAR_MODEL_FIELD_NUMBER: _ClassVar[int]
     hello: HelloRequest
     lookup: Prefix
     load: LoadRequest
@@ -227,7 +235,9 @@ class ArenaCall(_message.Message):
     stats: StatsRequest
     next: Next
     pool: PoolRequest
-    def __init__(self, hello: _Optional[_Union[HelloRequest, _Mapping]] = ..., lookup: _Optional[_Union[Prefix, _Mapping]] = ..., load: _Optional[_Union[LoadRequest, _Mapping]] = ..., store: _Optional[_Union[StoreRequest, _Mapping]] = ..., touch: _Optional[_Union[Prefix, _Mapping]] = ..., evict: _Optional[_Union[EvictRequest, _Mapping]] = ..., clear: _Optional[_Union[Namespace, _Mapping]] = ..., flush: _Optional[_Union[FlushRequest, _Mapping]] = ..., stats: _Optional[_Union[StatsRequest, _Mapping]] = ..., next: _Optional[_Union[Next, _Mapping]] = ..., pool: _Optional[_Union[PoolRequest, _Mapping]] = ...) -> None: ...
+    prefetch: Prefix
+    clear_model: Model
+    def __init__(self, hello: _Optional[_Union[HelloRequest, _Mapping]] = ..., lookup: _Optional[_Union[Prefix, _Mapping]] = ..., load: _Optional[_Union[LoadRequest, _Mapping]] = ..., store: _Optional[_Union[StoreRequest, _Mapping]] = ..., touch: _Optional[_Union[Prefix, _Mapping]] = ..., evict: _Optional[_Union[EvictRequest, _Mapping]] = ..., clear: _Optional[_Union[Namespace, _Mapping]] = ..., flush: _Optional[_Union[FlushRequest, _Mapping]] = ..., stats: _Optional[_Union[StatsRequest, _Mapping]] = ..., next: _Optional[_Union[Next, _Mapping]] = ..., pool: _Optional[_Union[PoolRequest, _Mapping]] = ..., prefetch: _Optional[_Union[Prefix, _Mapping]] = ..., clear_model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class ArenaReply(_message.Message):
     __slots__ = ("hello", "result", "lease", "flush", "stats", "pool", "invalid", "unavailable")

@@ -24,6 +24,11 @@ class TierstoreStub(object):
                 request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Prefix.SerializeToString,
                 response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
                 )
+        self.Prefetch = channel.unary_unary(
+                '/tierstore.v1.Tierstore/Prefetch',
+                request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Prefix.SerializeToString,
+                response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
+                )
         self.Load = channel.unary_stream(
                 '/tierstore.v1.Tierstore/Load',
                 request_serializer=tierstore_dot_wire_dot_tierstore__pb2.LoadRequest.SerializeToString,
@@ -47,6 +52,11 @@ class TierstoreStub(object):
         self.Clear = channel.unary_unary(
                 '/tierstore.v1.Tierstore/Clear',
                 request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Namespace.SerializeToString,
+                response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
+                )
+        self.ClearModel = channel.unary_unary(
+                '/tierstore.v1.Tierstore/ClearModel',
+                request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Model.SerializeToString,
                 response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
                 )
         self.Flush = channel.unary_unary(
@@ -73,6 +83,13 @@ class TierstoreServicer(object):
 
     def Lookup(self, request, context):
         """Measures the longest cached prefix. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Prefetch(self, request, context):
+        """As Lookup, and starts to move what is only on disk into DRAM, up to half of DRAM. That counts as a use.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -115,6 +132,13 @@ class TierstoreServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ClearModel(self, request, context):
+        """As Clear, for every namespace of one model, whatever its revision, adapter, tenant or rank.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Flush(self, request, context):
         """Waits until all that is held is on disk.
         """
@@ -142,6 +166,11 @@ def add_TierstoreServicer_to_server(servicer, server):
                     request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Prefix.FromString,
                     response_serializer=tierstore_dot_wire_dot_tierstore__pb2.Result.SerializeToString,
             ),
+            'Prefetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prefetch,
+                    request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Prefix.FromString,
+                    response_serializer=tierstore_dot_wire_dot_tierstore__pb2.Result.SerializeToString,
+            ),
             'Load': grpc.unary_stream_rpc_method_handler(
                     servicer.Load,
                     request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.LoadRequest.FromString,
@@ -165,6 +194,11 @@ def add_TierstoreServicer_to_server(servicer, server):
             'Clear': grpc.unary_unary_rpc_method_handler(
                     servicer.Clear,
                     request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Namespace.FromString,
+                    response_serializer=tierstore_dot_wire_dot_tierstore__pb2.Result.SerializeToString,
+            ),
+            'ClearModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearModel,
+                    request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Model.FromString,
                     response_serializer=tierstore_dot_wire_dot_tierstore__pb2.Result.SerializeToString,
             ),
             'Flush': grpc.unary_unary_rpc_method_handler(
@@ -216,6 +250,23 @@ class Tierstore(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/Lookup',
+            tierstore_dot_wire_dot_tierstore__pb2.Prefix.SerializeToString,
+            tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Prefetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/Prefetch',
             tierstore_dot_wire_dot_tierstore__pb2.Prefix.SerializeToString,
             tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
             options, channel_credentials,
@@ -302,6 +353,23 @@ class Tierstore(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/Clear',
             tierstore_dot_wire_dot_tierstore__pb2.Namespace.SerializeToString,
+            tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ClearModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/ClearModel',
+            tierstore_dot_wire_dot_tierstore__pb2.Model.SerializeToString,
             tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

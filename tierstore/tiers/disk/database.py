@@ -1,6 +1,7 @@
 """The LMDB file: records in pieces, and a catalog of them. Only the child processes open it."""
 
 import json
+import mmap
 import struct
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -13,6 +14,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tierstore.keys import Namespace
+from tierstore.tiers.arena import madvise
 from tierstore.tiers.codec import Bytes
 from tierstore.tiers.disk.format import ENTRY, PAGE_ENTRIES, PIECE_BYTES, Catalog, Change
 
@@ -33,6 +35,7 @@ class Database:
     """A record is found by its row in the daemon's index, and the catalog is a saved copy of those rows."""
 
     def __init__(self, file: Path, capacity: int, *, writable: bool) -> None:
+        self._path = bytes(file.resolve())
         size = file.stat().st_size if file.exists() else 0
         self._env = lmdb.open(
             str(file),
@@ -49,6 +52,13 @@ class Database:
 
     def close(self) -> None:
         self._env.close()
+
+    def unmap_pages(self) -> None:
+        """Leave what was read to the page cache. Mapped, it would count as this process's memory and be slow to go."""
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            if line.endswith(b" " + self._path):
+                start, end = (int(address, 16) for address in line.split()[0].split(b"-"))
+                madvise(start, end - start, mmap.MADV_DONTNEED)
 
     def forget_dead_readers(self) -> None:
         """A killed reader's snapshot would keep freed pages from being reused."""

@@ -51,17 +51,17 @@ class Directory:
         return aside
 
     def cleared(self) -> dict[bytes, int]:
-        """For each namespace id, when it was last cleared. Records from an earlier epoch are void."""
+        """For the id of each namespace or model, when it was last cleared. Records from an earlier epoch are void."""
         marks = (re.fullmatch(r"([0-9a-f]{64})\.(\d+)", name) for name in os.listdir(self._marks))
         return dict(sorted((bytes.fromhex(mark[1]), int(mark[2])) for mark in marks if mark))
 
-    def mark_cleared(self, namespace: bytes, time: int) -> None:
+    def mark_cleared(self, name: bytes, time: int) -> None:
         """Durable on return. It needs no disk process, and is done even while the tier is off."""
         if not os.path.exists(self._marks):
             return
         with self._marking:
-            earlier = sorted(self._marks.glob(f"{namespace.hex()}.*"))
-            mark = self._marks / f"{namespace.hex()}.{time:020}"
+            earlier = sorted(self._marks.glob(f"{name.hex()}.*"))
+            mark = self._marks / f"{name.hex()}.{time:020}"
             if not earlier:
                 mark.touch(mode=0o600)
             elif earlier[-1] < mark:
@@ -72,9 +72,9 @@ class Directory:
             finally:
                 os.close(descriptor)
 
-    def keep_marks(self, namespaces: set[bytes]) -> None:
-        """Remove the marks of namespaces that have no records left to void."""
-        names = {namespace.hex() for namespace in namespaces}
+    def keep_marks(self, names: set[bytes]) -> None:
+        """Remove all other marks, which have no records left to void."""
+        kept = {name.hex() for name in names}
         for mark in self._marks.iterdir():
-            if mark.stem not in names:
+            if mark.stem not in kept:
                 mark.unlink()

@@ -11,6 +11,7 @@ import select
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
@@ -28,6 +29,7 @@ from tierstore.tiers.disk.format import Block, Catalog, Change, Damaged, DiskErr
 
 _WRITER_NICENESS = 10
 _DELETES_AT_ONCE = 4096
+_TIDY_SECONDS = 0.1
 _DAMAGE = (lmdb.CorruptedError, lmdb.InvalidError, lmdb.PageNotFoundError, lmdb.PanicError, lmdb.IncompatibleError)
 _NO_ROOM = [os.strerror(code) for code in (errno.EFBIG, errno.ENOSPC, errno.EDQUOT, errno.EIO)]  # EIO: a short write
 
@@ -50,6 +52,7 @@ class Worker:
         self._encoded: list[Bytes] = []
         self._database: Database | None = None
         self._opening = threading.Lock()
+        self.called = threading.Event()
 
     @property
     def database(self) -> Database:
@@ -57,6 +60,15 @@ class Worker:
             if self._database is None:
                 self._database = Database(self._file, self._capacity, writable=self._writable)
             return self._database
+
+    def tidy(self) -> None:
+        """Unmap the file's pages soon after each call, for ever."""
+        while self.called.wait():
+            time.sleep(_TIDY_SECONDS)
+            self.called.clear()
+            with self._opening:
+                if self._database:
+                    self._database.unmap_pages()
 
     def _parts(self, block: Block) -> list[Bytes]:
         self._arena.prepare(np.array(block.extents))
@@ -134,14 +146,15 @@ class Worker:
         kept = np.sort(kept)  # By row, so that each page of the catalog is written about once
         batches = np.cumsum(entries["size"][kept], dtype=np.int64) // (64 << 20)
         smaller.unlink(missing_ok=True)
-        target = Database(smaller, self._capacity, writable=True)
+        source, target = self.database, Database(smaller, self._capacity, writable=True)
         for batch in np.split(kept, np.flatnonzero(np.diff(batches)) + 1):
             places = zip(catalog.rows[batch].tolist(), entries["size"][batch].tolist(), strict=True)
-            records = [self.database.read(row, np.empty(size, np.uint8)) for row, size in places]
+            records = [source.read(row, np.empty(size, np.uint8)) for row, size in places]
             target.write(Change(catalog.rows[batch], entries[batch], catalog.namespaces), records)
         target.close()
-        self.database.close()
-        self._database = None
+        with self._opening:
+            source.close()
+            self._database = None
         smaller.replace(self._file)
         Path(f"{smaller}-lock").unlink()
 
@@ -172,6 +185,7 @@ def _serve(worker: Worker, channel: Connection) -> None:
             except Exception as error:
                 reply = (Damaged if isinstance(error, _DAMAGE) else DiskError)(str(error))
             channel.send(reply)
+            worker.called.set()
     finally:
         os._exit(0)
 
@@ -185,6 +199,7 @@ def main(role: str, file: str, capacity: str, arena: str, *channels: str) -> Non
     worker = Worker(Path(file), int(capacity), Arena(int(arena)), writable=role == "writer")
     for channel in channels:
         threading.Thread(target=_serve, args=(worker, Connection(int(channel))), daemon=True).start()
+    threading.Thread(target=worker.tidy, daemon=True).start()
     hang_up = select.poll()
     hang_up.register(int(channels[0]), select.POLLRDHUP)
     hang_up.poll()
