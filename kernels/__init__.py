@@ -1,1 +1,0 @@
-"""CUDA sources, compiled on first use."""
