@@ -87,7 +87,7 @@ def token_ids(tokens: Any) -> NDArray[np.uint32]:
             raise ValueError(_first_bad_token(tokens)) from None
     if not hasattr(tokens, "dtype"):
         raise ValueError(f"tokens must be a list, array or tensor of integers, not {type(tokens).__name__}")
-    if "int" not in str(tokens.dtype) and 0 not in tokens.shape:
+    if "int" not in getattr(tokens.dtype, "name", str(tokens.dtype)) and 0 not in tokens.shape:
         raise ValueError(f"tokens must be integers, not {tokens.dtype}")
     ids = np.asarray(tokens.cpu() if hasattr(tokens, "cpu") else tokens)
     if ids.ndim != 1:

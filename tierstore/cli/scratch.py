@@ -25,7 +25,7 @@ class ScratchDaemon:
 
     def __init__(self, settings: Mapping[str, Mapping[str, Any]], directory: Path | None = None) -> None:
         """`settings` are sections of the config. The disk tier goes under `directory`, by default the user's cache."""
-        directory = directory or platformdirs.user_cache_path()  # Not /tmp, which is often in memory
+        directory = (directory or platformdirs.user_cache_path()).absolute()  # Not /tmp, which is often in memory
         directory.mkdir(parents=True, exist_ok=True)
         self._directories = [tempfile.TemporaryDirectory(prefix="tierstore-", dir=place) for place in (directory, None)]
         self.disk, self._run = (Path(made.name) for made in self._directories)

@@ -1,5 +1,6 @@
 """Runs a copy plan on a GPU, and makes memory reachable from one. All use of CuPy is in this file."""
 
+import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +44,14 @@ def why_no_gpu() -> str | None:
         return f"CuPy finds no usable GPU: {str(error).strip().splitlines()[0]}"
 
 
+def _uuid(index: int) -> str:
+    """From the driver, because CuPy reads these bytes as a C string."""
+    driver, device, uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+    if status := driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetUuid_v2(uuid, device):
+        raise CudaError(f"cannot read the UUID of GPU {index}: CUDA driver error {status}")
+    return uuid.raw.hex()
+
+
 @cache
 def gpu(index: int) -> "Gpu":
     return Gpu(index)
@@ -59,12 +68,12 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self._cupy, self.index = _cupy(), index
         self._runtime = self._cupy.cuda.runtime
-        properties = self._runtime.getDeviceProperties(index)
-        # CuPy reads the UUID as a C string, so it may be cut at a zero byte or run on into the next field.
-        self.uuid: str = f"{bytes(properties['uuid'])[:16].split(bytes(1))[0].hex()}{properties['pciBusID']:02x}"
+        with self._current():
+            properties = self._runtime.getDeviceProperties(index)
+        self.uuid = _uuid(index)
         self.memory_bytes: int = properties["totalGlobalMem"]
         self._blocks_on_device = properties["multiProcessorCount"] * _BLOCKS_PER_SM
-        source = resources.files("tierstore.kernels").joinpath("copy.cu").read_text(encoding="utf-8")
+        source = resources.files("tierstore").joinpath("kernels/copy.cu").read_text(encoding="utf-8")
         self._kernel = self._cupy.RawKernel(source, "copy_pieces")
         self._local = threading.local()
 
@@ -73,7 +82,7 @@ class Gpu:
         try:
             with self._cupy.cuda.Device(self.index):
                 yield
-        except (RuntimeError, MemoryError) as error:
+        except Exception as error:  # CuPy's errors have no common base.
             raise CudaError(f"CUDA failed on GPU {self.index}: {error}") from error
 
     def copy(self, plan: Plan, *, over_pcie: bool) -> None:

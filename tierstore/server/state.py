@@ -11,7 +11,7 @@ from tierstore.core.ledger import Ledger
 from tierstore.core.space import Places
 from tierstore.keys import ITEM_BYTES
 from tierstore.tiers.arena import Arena
-from tierstore.tiers.disk.format import Block, Damaged, DiskError
+from tierstore.tiers.disk.format import Block, DiskError
 from tierstore.tiers.disk.tier import Disk
 from tierstore.tiers.record import Identity
 
@@ -30,7 +30,6 @@ class State:
         self.work = threading.Condition(self.lock)  # Wakes only the disk writer
         self.closing = False
         self.reading: set[int] = set()  # Rows that are being read from disk
-        self.damage = 0  # Times that LMDB has crashed on, or refused, the present file
         self._logged: dict[str, float] = {}
 
     @contextmanager
@@ -66,7 +65,6 @@ class State:
 
     def disk_failed(self, action: str, error: DiskError) -> None:
         self.ledger.counters.disk_errors += 1
-        self.damage += isinstance(error, Damaged)
         self.warn("cannot %s the disk tier: %s", action, error)
 
     def warn(self, message: str, *arguments: object) -> None:

@@ -16,7 +16,6 @@ _TOUCH_SECONDS = 5.0  # How far the catalog's times of last use may lag
 _YIELD_SECONDS = 0.25  # How long a batch waits for reads to end
 _PAUSE_SECONDS = 0.5  # After a failure
 _TRIES_WHEN_FULL = 4
-_DAMAGE_LIMIT = 3
 
 
 class Writer:
@@ -129,19 +128,16 @@ class Writer:
     def _replace_lost_store(self) -> bool:
         """Start an empty store if the file is gone or keeps crashing LMDB. Say whether there is a store to write to."""
         state, ledger = self._state, self._ledger
-        damaged = state.damage >= _DAMAGE_LIMIT
-        if not damaged and self._disk.directory.has_data():
+        if not (reason := self._disk.why_lost()):
             return True
         with state.change():
             ledger.drop(ledger.disk, ledger.disk.heap.members())
             ledger.backlog.take_deleted()
             ledger.counters.disk_errors += 1
         try:
-            self._disk.start_afresh("LMDB keeps failing on its file" if damaged else "its file was deleted")
+            self._disk.start_afresh(reason)
         except DiskError as error:
             with state.lock:
                 state.disk_failed("replace", error)
             return False
-        with state.lock:
-            state.damage = 0
         return True

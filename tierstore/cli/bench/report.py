@@ -56,6 +56,7 @@ def check_plot_path(path: Path) -> None:
 
 def plot(result: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     models = _by(result["rows"], "model")
     figure = Figure(figsize=(13, 0.6 + 3.6 * len(models)), layout="constrained")
@@ -71,6 +72,9 @@ def plot(result: dict[str, Any], path: Path) -> None:
                     axes.loglog(tokens, limit, "x--", color=_COLOURS[tier], linewidth=1, label=points[0]["limit"])
             axes.set_xticks(tokens, [f"{count:,}" for count in tokens])
             axes.set_xticks([], minor=True)
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter("")
             axes.set(title=f"{model}: {operation}", xlabel="tokens", ylabel="ms")
             axes.grid(alpha=0.3)
             axes.legend()

@@ -32,15 +32,15 @@ class Directory:
             raise Unavailable(f"another tierstore is using {self.path}: stop it, or set another disk.path")
         return descriptor
 
+    def _version(self) -> int:
+        matches = (re.fullmatch(r"format-(\d+)", name) for name in os.listdir(self.path))
+        return max((int(match[1]) for match in matches if match), default=VERSION)
+
     def check_version(self) -> None:
-        found = [int(match[1]) for name in os.listdir(self.path) if (match := re.fullmatch(r"format-(\d+)", name))]
-        if max(found, default=VERSION) > VERSION:
-            raise DiskError(f"{self.path} is in format {max(found)}, which needs a newer tierstore")
+        if self._version() > VERSION:
+            raise DiskError(f"{self.path} is in format {self._version()}, which needs a newer tierstore")
         (self.path / f"format-{VERSION}").touch(mode=0o600)
         self._marks.mkdir(mode=0o700, exist_ok=True)
-
-    def has_data(self) -> bool:
-        return os.path.exists(self.data)
 
     def set_aside(self) -> Path:
         """Keep the last damaged file for inspection, and make way for a new one."""
@@ -57,7 +57,7 @@ class Directory:
 
     def mark_cleared(self, name: bytes, time: int) -> None:
         """Durable on return. It needs no disk process, and is done even while the tier is off."""
-        if not os.path.exists(self._marks):
+        if not os.path.exists(self._marks) or self._version() > VERSION:
             return
         with self._marking:
             earlier = sorted(self._marks.glob(f"{name.hex()}.*"))

@@ -48,6 +48,7 @@ class Process:
         self._start = lambda: _Child(arguments, descriptors, channels)
         self._child: _Child | None = None
         self._closed = False
+        self.damage = 0  # Times since `stop` that LMDB has crashed on its file, or refused it
         self._lock = threading.Lock()
 
     def call(self, method: str, *arguments: Any, seconds: float | None = STALL_SECONDS) -> Any:
@@ -63,12 +64,13 @@ class Process:
         except (OSError, EOFError):
             child.kill()
             status = child.process.returncode
-            # One crash fails every call under way, and counts once. A kill from outside says nothing about the file.
-            damaged = -status in _FAULTS and child.blamed.acquire(blocking=False)
+            damaged = -status in _FAULTS  # A kill from outside says nothing about the file.
+            self.damage += damaged and child.blamed.acquire(blocking=False)  # Once, however many calls it failed
             raise (Damaged if damaged else DiskError)(f"the disk process died with status {status}") from None
         finally:
             child.idle.put(channel)
         if isinstance(reply, DiskError):
+            self.damage += isinstance(reply, Damaged)
             raise reply
         return reply
 
@@ -86,6 +88,7 @@ class Process:
     def stop(self, *, for_good: bool = False) -> None:
         with self._lock:
             self._closed |= for_good
+            self.damage = 0
             if self._child:
                 self._child.kill()
                 self._child = None

@@ -16,6 +16,7 @@ from tierstore.tiers.disk.process import Process
 log = logging.getLogger("tierstore")
 
 READERS = min(host.cores(), 8)
+_DAMAGE_LIMIT = 3
 
 
 class Disk:
@@ -46,6 +47,12 @@ class Disk:
     def _warm(self) -> None:
         with suppress(DiskError):  # A real read meets the same error, and counts it.
             self._reader.call("warm")
+
+    def why_lost(self) -> str | None:
+        """None while the store is worth keeping."""
+        if self._reader.damage + self._writer.damage >= _DAMAGE_LIMIT:
+            return "LMDB keeps failing on its file"
+        return None if os.path.exists(self.directory.data) else "its file was deleted"
 
     def start_afresh(self, reason: str) -> Catalog:
         """Replace a store that is damaged or gone with an empty one."""
