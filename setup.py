@@ -12,9 +12,9 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.11",
-    packages=[*find_packages(include=["tierstore", "tierstore.*"]), "tierstore.kernels"],
-    package_dir={"tierstore.kernels": "kernels"},
-    package_data={"tierstore": ["py.typed"], "tierstore.wire": ["*.pyi"], "tierstore.kernels": ["*.cu"]},
+    packages=find_packages(include=["tierstore", "tierstore.*"]),
+    # tierstore/kernels is a link to kernels/, which is not a package: transformers imports one of that name.
+    package_data={"tierstore": ["py.typed", "kernels/*.cu"], "tierstore.wire": ["*.pyi"]},
     install_requires=[
         "grpcio>=1.62",
         "lmdb>=3.1",
