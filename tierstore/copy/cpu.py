@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -33,15 +34,14 @@ def copy(plan: Plan, threads: int = THREADS) -> None:
     work = (plan, np.zeros(1, np.int64), max(1, len(plan) * _BYTES_A_TURN // total), total >= _STREAM_FROM_BYTES)
     helpers = []
     try:
-        for _ in range(min(threads, total // _BYTES_A_THREAD) - 1):
-            helpers.append(_helpers().submit(_take_turns, *work))
+        with suppress(RuntimeError):  # Python starts no thread once it has begun to exit.
+            for _ in range(min(threads, total // _BYTES_A_THREAD) - 1):
+                helpers.append(_helpers().submit(_take_turns, *work))
+        _take_turns(*work)
     finally:
-        try:
-            _take_turns(*work)
-        finally:
-            for helper in helpers:
-                if not helper.cancel():
-                    helper.result()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
 
 
 @cache

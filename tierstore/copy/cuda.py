@@ -40,8 +40,8 @@ def why_no_gpu() -> str | None:
         return "CuPy is not installed"
     try:
         return None if _cupy().cuda.runtime.getDeviceCount() else "no GPU is visible"
-    except (ImportError, RuntimeError, OSError) as error:
-        return f"CuPy finds no usable GPU: {str(error).strip().splitlines()[0]}"
+    except Exception as error:  # A broken install must not keep the other tiers from starting.
+        return f"CuPy finds no usable GPU: {' '.join(str(error).split())[:200]}"
 
 
 def _uuid(index: int) -> str:
