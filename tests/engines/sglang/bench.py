@@ -4,6 +4,7 @@ from tests.engines.sglang.rig import Engine, prompt, write_model
 
 # isort: split
 
+import gc
 import logging
 import math
 import tempfile
@@ -17,7 +18,7 @@ import numpy as np
 from tierstore.cli.scratch import ScratchDaemon
 from tierstore.engines.sglang import weights
 
-TOKENS, RUNS = 16384, 5
+TOKENS, RUNS = 16320, 5  # Not whole batches, as most prompts are not
 SHAPE = {"layer_num": 32, "head_num": 4, "head_dim": 128}  # One of two ranks of Llama 3.1 8B
 BYTES = TOKENS * 2 * 2 * math.prod(SHAPE.values())
 
@@ -57,6 +58,7 @@ def main():
             for page in (64, 16, 1):
                 stored, loaded = measure(start(page=page, size=TOKENS, hicache_mem_layout=layout, hicache_ratio=2.1))
                 print(f"{layout}, {page}-token pages: store {stored:.1f} GB/s, load {loaded:.1f} GB/s", flush=True)
+                gc.collect()
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ if not is_torchvision_available():
 
 with warnings.catch_warnings(action="ignore"):
     from sglang.srt.mem_cache import l2_transfer
-    from sglang.srt.mem_cache.pool_host import common
+    from sglang.srt.mem_cache.pool_host import base, common
 
 
 class Done(torch.cpu.Event):
@@ -52,3 +52,4 @@ def skip_device_copy(self, transfers, after_stream=None):
 
 l2_transfer.L2TransferEngine.submit_device_to_host = skip_device_copy
 common._cuda_host_register = lambda *_: None
+base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # Or a machine with under 10 GiB free could make no host pool at all

@@ -81,7 +81,10 @@ def test_other_weights_under_the_same_path_miss(engine, model, tmp_path):
 
 
 def test_the_same_weights_under_another_path_hit(engine, model, tmp_path):
-    assert shares(engine(), engine(str(shutil.copytree(model, tmp_path / "copy"))))
+    copy = shutil.copytree(model, tmp_path / "copy")
+    (copy / "README.md").write_text("Not weights")
+    (copy / "generation_config.json").write_text("{}")
+    assert shares(engine(), engine(str(copy)))
 
 
 def test_a_downloaded_repository_is_known_by_its_snapshot(model, tmp_path, monkeypatch):
@@ -107,6 +110,14 @@ def test_other_kv_scales_under_the_same_path_miss(engine, tmp_path):
     writer = engine(quantization_param_path=str(scales))
     scales.write_text('{"0": 0.7}')
     assert not shares(writer, engine(quantization_param_path=str(scales)))
+
+
+def test_other_draft_weights_under_the_same_path_miss(engine, tmp_path):
+    flags = {"speculative_draft_model_path": write_model(tmp_path / "draft")}
+    writer = engine(**flags)
+    assert shares(writer, engine(**flags))
+    write_model(tmp_path / "draft", seed=1)
+    assert not shares(writer, engine(**flags))
 
 
 def test_other_lora_weights_under_the_same_name_and_path_miss(engine, tmp_path):
@@ -180,6 +191,7 @@ def test_clearing_removes_the_model_from_every_tier_and_no_other(engine, client,
     assert engine(other).prefetch(TOKENS) == len(TOKENS)
 
 
+@pytest.mark.ci
 def test_another_process_hits_and_reports_its_connection(engine, daemon, model, tmp_path):
     stored = engine().save(TOKENS)
     script = (

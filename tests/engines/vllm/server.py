@@ -1,5 +1,6 @@
 """A real `vllm serve` process on the CPU rig, for the tests and the benchmarks."""
 
+import ctypes
 import json
 import os
 import re
@@ -11,11 +12,13 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import requests
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SET_PARENT_DEATH_SIGNAL = 1
 
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
@@ -70,7 +73,13 @@ class Server:
         environment.pop("VLLM_TARGET_DEVICE", None)  # "cpu" would pick vLLM's own platform over the rig.
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                command, env=environment, cwd=self._directory.name, stdout=log, stderr=log, process_group=0
+                command,
+                env=environment,
+                cwd=self._directory.name,
+                stdout=log,
+                stderr=log,
+                process_group=0,
+                preexec_fn=partial(ctypes.CDLL(None).prctl, SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM)),
             )
 
     @property
@@ -79,7 +88,7 @@ class Server:
 
     def __enter__(self):
         def ready():
-            assert self._process.poll() is None, f"vLLM did not start:\n{self.log[-20000:]}"
+            assert self._process.poll() is None, f"vLLM did not start:\n{self.log[-40000:]}"
             time.sleep(0.2)
             with suppress(requests.ConnectionError):
                 return requests.get(f"{self.url}/health", timeout=10).ok

@@ -79,9 +79,7 @@ def test_beside_another_connector_each_gets_its_saves(daemon, model, prompt, tmp
 
 
 def test_recurrent_layers_beside_attention(daemon, model, prompt):
-    config = transformers.Lfm2Config(
-        **SMALL, layer_types=["conv", "full_attention"] * 2, block_auto_adjust_ff_dim=False
-    )
+    config = transformers.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"] * 2, conv_dim=128, block_dim=128)
     with Server(connector(daemon.address), model=model(transformers.Lfm2ForCausalLM, config)) as server:
         assert_two_turns_hit_as_the_engines_own_cache_does(server, prompt)
 

@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_context
 
 from tierstore.client.blocks import Blocks
 from tierstore.client.client import connect
+from tierstore.engines.sglang.chains import Chains, join
 from tierstore.engines.sglang.gate import Gate
 from tierstore.engines.sglang.identity import identify
 from tierstore.engines.sglang.pages import Pages
@@ -36,6 +37,7 @@ class TierstoreStorage(HiCacheStorage):
         self._all_write_kv = launch["nnodes"] > 1 or config.attn_cp_size > 1
         self._client = connect(**options, required=False)
         self._pools: dict[str, tuple[Pages, Blocks]] = {}
+        self._loads, self._stores = Chains(), Chains()
 
     @property
     def requires_rank_local_backup(self) -> bool:
@@ -101,7 +103,8 @@ class TierstoreStorage(HiCacheStorage):
         pages, blocks = self._pools[pool]
         if not keys or not self._gate.open():
             return 0
-        chain, start = _chain(keys, extra_info)
+        before = _before(extra_info)
+        chain, start = join(before + keys), len(before)
         if start:  # The engine has these pages and will not load them, so they would expire here while in use.
             blocks.touch(chain[: start * KEY_BYTES])
         found = blocks.prefetch(chain, start).tokens // pages.tokens if self._client.transport else 0
@@ -111,7 +114,7 @@ class TierstoreStorage(HiCacheStorage):
         pages, blocks = self._pools[pool]
         if not keys or not self._gate.open():
             return _leading(0, keys)
-        chain, start = _chain(keys, extra_info)
+        chain, start = self._loads.next(blocks, _before(extra_info), keys)
         loaded = blocks.load(chain, pages.segments(indices, len(keys)), start).tokens // pages.tokens
         return _leading(loaded if self._gate.open() else 0, keys)
 
@@ -119,7 +122,7 @@ class TierstoreStorage(HiCacheStorage):
         pages, blocks = self._pools[pool]
         if not keys or not self._gate.open():
             return _leading(0, keys)
-        chain, start = _chain(keys, extra_info)
+        chain, start = self._stores.next(blocks, _before(extra_info), keys)
         held = blocks.store(chain, pages.segments(indices, len(keys)), start, wait=False).tokens // pages.tokens - start
         if not self._gate.open():
             held = 0
@@ -168,10 +171,8 @@ def _check_launch(launch: dict[str, Any]) -> None:
         )
 
 
-def _chain(keys: list[str], extra_info: Any) -> tuple[bytes, int]:
-    """The keys of the whole prefix, and the block at which this batch starts."""
-    before = (extra_info and extra_info.prefix_keys) or []
-    return bytes.fromhex("".join(before + keys)), len(before)
+def _before(extra_info: Any) -> list[str]:
+    return (extra_info and extra_info.prefix_keys) or []
 
 
 def _leading(count: int, keys: list[str] | None) -> list[bool]:

@@ -23,7 +23,7 @@ from tierstore.keys import ITEM_BYTES, Namespace
 # A setting in these groups counts unless it is known not to, so one that SGLang adds costs a miss at worst.
 _GROUPS = ("model", "lora", "mm", "spec", "parallel", "exec.*")
 _NEUTRAL = (
-    *("exec.graph", "exec.offload", "exec.overlap"),
+    *("exec.graph", "exec.overlap", "cpu_offload_gb", "offload_*"),
     *("*_port", "*_ports", "*_ip", "*_addr", "*_timeout", "*_socket", "*_dir", "*_ib_device", "*_worker_num"),
     *("node_rank", "nnodes", "dp_size", "load_balance_method", "ep_join_*", "pp_max_*", "pp_async_*"),
     *("revision", "*_revision", "model_checksum", "weight_loader_*", "*watermark*", "sampling_*", "grammar_*"),

@@ -14,6 +14,8 @@ from tierstore.engines.fingerprint import of_files
 
 _SUFFIXES = {".bin", ".gguf", ".json", ".pt", ".pth", ".py", ".safetensors"}
 _NEVER_LOADED = (".", "__pycache__", "checkpoint-", "onnx", "original", "runs")  # Directories beside the weights
+# Another process may still be downloading these, and the hash of a page covers its tokens.
+_NOT_WEIGHTS = ("added_tokens", "chat_template", "generation_config", "special_tokens", "tokenizer", "vocab.")
 _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 _WRITERS = (
     f"{_UPDATER}.begin_weight_update",
@@ -71,8 +73,8 @@ def _files(path: Path) -> list[Path]:
     files = []
     for directory, children, names in os.walk(path, followlinks=True):
         children[:] = sorted(name for name in children if not name.startswith(_NEVER_LOADED))
-        files += [Path(directory, name) for name in names if Path(name).suffix in _SUFFIXES]
-    return files
+        files += [Path(directory, name) for name in names if not name.startswith(_NOT_WEIGHTS)]
+    return [file for file in files if file.suffix in _SUFFIXES]
 
 
 def _snapshots(repository: str, revision: str | None, download_dir: str | None) -> list[Path]:
