@@ -1,12 +1,8 @@
 import random
-import sys
 from contextlib import ExitStack
 from importlib.util import find_spec
 
 import pytest
-
-if find_spec("vllm"):
-    sys.modules.setdefault("kernels", None)  # transformers would take the repository's kernels/ for its own package.
 
 
 class WithoutVllm(pytest.Module):

@@ -25,6 +25,7 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # A lone worker shares the scheduler's process, as on a GPU.
     "VLLM_SERVER_DEV_MODE": "1",  # Adds POST /reset_prefix_cache
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
 }
@@ -86,15 +87,18 @@ class Server:
     def log(self):
         return self._log.read_text(errors="replace")
 
-    def __enter__(self):
+    def wait(self):
         def ready():
             assert self._process.poll() is None, f"vLLM did not start:\n{self.log[-40000:]}"
             time.sleep(0.2)
             with suppress(requests.ConnectionError):
                 return requests.get(f"{self.url}/health", timeout=10).ok
 
+        eventually(ready, 600)
+
+    def __enter__(self):
         try:
-            eventually(ready, 600)
+            self.wait()
         except BaseException:
             self.__exit__()
             raise

@@ -14,8 +14,6 @@ import tierstore
 from tests.engines.vllm.engine import write_model
 from tierstore.engines.vllm.keys import RequestKeys
 
-pytestmark = pytest.mark.ci
-
 
 def write_adapter(folder, weights):
     time.sleep(0.02)  # File times move in ticks.
@@ -25,6 +23,7 @@ def write_adapter(folder, weights):
     return {"lora": LoRARequest("tuned", 1, str(folder)), "lora_weights": weights}
 
 
+@pytest.mark.ci
 def test_the_same_weights_hit_under_another_path_and_others_never_under_the_same(engine, prompt, tmp_path):
     tokens = prompt(100)
     engine().complete(tokens)
@@ -128,6 +127,7 @@ def test_after_a_reset_the_weights_may_be_new_so_nothing_is_shared(engine, daemo
         ({"options": {"adress": "unix:/x"}}, "no option 'adress': did you mean 'address'"),
         ({"options": {"timeout": "soon"}}, "option 'timeout'"),
         ({"load_format": "dummy"}, "--load-format dummy.*weights_id"),
+        ({"weight_transfer_config": {"backend": "nccl"}}, "--weight-transfer-config"),
         ({"kind": "reference window"}, "layers under RSWAManager"),
         ({"kind": "mamba", "enable_prefix_caching": False}, "Mamba layers with --no-enable-prefix-caching"),
     ],

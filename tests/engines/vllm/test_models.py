@@ -78,6 +78,24 @@ def test_beside_another_connector_each_gets_its_saves(daemon, model, prompt, tmp
     assert any((tmp_path / "files").iterdir())
 
 
+def test_reloaded_weights_neither_read_nor_spoil_the_kv_of_the_old(daemon, model, prompt, tmp_path):
+    folder, tokens = model(transformers.LlamaForCausalLM, transformers.LlamaConfig(**SMALL)), prompt(200)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL)).save_pretrained(tuned := tmp_path / "tuned")
+    with Server(connector(daemon.address), model=folder) as server, tierstore.connect(daemon.address) as client:
+        old = server.complete(tokens)
+        server.forget()
+        server.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(tuned)}})
+        new = server.complete(tokens)
+        server.complete(prompt(200))
+        server.forget()
+        assert (new.cached, client.stats()["stored_tokens"]) == (0, 192)
+        assert new.logprobs != old.logprobs
+        server.forget(external=True)
+        assert server.complete(tokens) == new
+        server.forget()
+        assert server.complete(tokens).cached == 192
+
+
 def test_recurrent_layers_beside_attention(daemon, model, prompt):
     config = transformers.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"] * 2, conv_dim=128, block_dim=128)
     with Server(connector(daemon.address), model=model(transformers.Lfm2ForCausalLM, config)) as server:

@@ -11,8 +11,6 @@ import tierstore
 from tests.engines.vllm.engine import LAYERS
 from tests.engines.vllm.server import eventually
 
-pytestmark = pytest.mark.ci
-
 KINDS = [kind for kind in LAYERS if kind != "reference window"]
 
 
@@ -57,6 +55,7 @@ def test_fp8_pages_round_trip_and_stay_apart_from_another_fp8(engine, prompt):
     assert engine(kv_cache_dtype="fp8_e5m2").complete(tokens).cached == 0
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_prompt_and_then_its_next_turn_hit(engine, prompt, kind):
     vllm, tokens = engine(kind, max_num_batched_tokens=128), prompt(650)
@@ -268,6 +267,7 @@ def test_what_follows_another_connectors_failed_load_is_not_saved(engine, daemon
     assert (str(failed.finish), stats(daemon)["stored_tokens"]) == ("error", 0)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_an_outage_is_logged_once_and_hits_resume(engine, daemon, prompt, caplog, fault):
     vllm, tokens = engine(tensor_parallel_size=2, options={"timeout": 1}), prompt(330)
@@ -296,7 +296,7 @@ def test_an_outage_is_logged_once_and_hits_resume(engine, daemon, prompt, caplog
     [
         ("full", {"pages": 70}),
         ("full", {"pages": 70, "overlap": True, "drafts": 2, "lookahead": 1, "pipeline_parallel_size": 2}),
-        ("window", {"pages": 30, "overlap": True}),
+        ("window", {"pages": 24, "overlap": True, "scheduler_reserve_full_isl": False}),
         ("full and window", {"pages": 100, "overlap": True, "drafts": 2}),
         ("full and chunked", {"pages": 100}),
         ("full and small-page window", {"pages": 70}),

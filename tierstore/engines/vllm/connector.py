@@ -17,6 +17,7 @@ from tierstore.engines.vllm.messages import Jobs, Report, Shards
 from tierstore.engines.vllm.metrics import Prometheus, Stats
 from tierstore.engines.vllm.options import Options, refuse_inexact_modes
 from tierstore.engines.vllm.pages import find_parts
+from tierstore.engines.vllm.reloads import Reloads
 from tierstore.engines.vllm.scheduler import Scheduler
 from tierstore.engines.vllm.worker import Worker
 
@@ -104,13 +105,13 @@ class TierstoreConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
         parts = find_parts(self._vllm_config, self._kv_cache_config, kv_caches, get_tensor_model_parallel_rank())
-        self._worker = Worker(self._options, parts)
+        self._worker = Worker(self._options, parts, Reloads(self._vllm_config, kv_caches))
 
     def get_handshake_metadata(self) -> Shards:
         return self._worker.shards()
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._worker.load(self._get_connector_metadata().loads)
+        self._worker.load(self._get_connector_metadata())
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its load has ended."""
@@ -119,7 +120,7 @@ class TierstoreConnector(KVConnectorBase_V1, SupportsHMA):
         """All layers are saved together, after the step."""
 
     def wait_for_save(self) -> None:
-        self._worker.save(self._get_connector_metadata().saves)
+        self._worker.save(self._get_connector_metadata())
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
         return None, self._worker.ended_loads()

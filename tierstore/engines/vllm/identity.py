@@ -47,6 +47,7 @@ class Scope:
     adapter: str = ""
     adapter_files: tuple[Path, ...] = ()
     adapter_digest: str = ""
+    resets: int = 0
 
     def namespace(self, shard: Namespace) -> Namespace:
         return replace(shard, model=self.model, revision=self.revision, tenant=self.tenant, adapter=self.adapter)
@@ -80,8 +81,6 @@ def model_scope(config: VllmConfig, options: Options) -> Scope:
         fresh = any(_changed_since_start(config, some) for some in local)
     revision = digest([vllm.__version__, weights, [_architecture(model) for model in models], _settings(config)])
     scope = Scope(f"vllm:{weights[0]}", revision, options.tenant)
-    if config.weight_transfer_config:
-        return scope.private("weight transfer is on")
     return scope.private("the model's files changed while it loaded") if fresh else scope
 
 

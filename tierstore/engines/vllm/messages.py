@@ -50,8 +50,9 @@ class Save:
 
 @dataclass
 class Jobs(KVConnectorMetadata):
-    loads: list[Load] = field(default_factory=list)
-    saves: list[Save] = field(default_factory=list)
+    loads: list[Load]
+    saves: list[Save]
+    resets: int
 
 
 @dataclass

@@ -57,11 +57,13 @@ def refuse_inexact_modes(config: VllmConfig, cache: KVCacheConfig) -> None:
     modes = {
         f"the {current_platform.device_name} platform": not (current_platform.is_cuda() or current_platform.is_cpu()),
         "a model with no KV cache": not groups,
+        "HiSparse": cache.hisparse_host_num_blocks is not None,
         "a diffusion model": model.is_diffusion,
         "a prefix-LM model": "prefixlm" in str(config.scheduler_config.scheduler_cls).lower(),
         "--decode-context-parallel-size above 1": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size above 1": parallel.prefill_context_parallel_size > 1,
         "--enable-fault-tolerance": parallel.enable_fault_tolerance,
+        "--weight-transfer-config": config.weight_transfer_config,  # No connector is told of such an update.
         "--aux-output-config": config.aux_output_config.enabled,
         "Mamba layers with --no-enable-prefix-caching": cache.has_mamba_layers and uncached,
         # vLLM then numbers images where it would hash them, and the numbers repeat after a restart.

@@ -5,7 +5,7 @@ import math
 import time
 from collections import Counter
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -187,7 +187,7 @@ class Scheduler:
         self._doubtful_steps = max(0, self._doubtful_steps - 1)
         self._wait_left = _STEP_WAIT_SECONDS
         loads, self._loads = self._loads, []
-        return Jobs(loads, self._saver.take())
+        return Jobs(loads, self._saver.take(), self._scope.resets)
 
     def _scheduled(self, track: _Track, tokens: int, states: list[tuple[int, int, int]]) -> None:
         request = track.request
@@ -261,7 +261,7 @@ class Scheduler:
 
     def reset(self) -> bool:
         """A reset is how vLLM says that its weights may have changed."""
-        self._scope = self._scope.private("a reset may mean new weights")
+        self._scope = replace(self._scope.private("a reset may mean new weights"), resets=self._scope.resets + 1)
         for track in self._tracks.values():
             track.lookup, track.asked, track.passed_over = None, -math.inf, None
         try:

@@ -9,9 +9,10 @@ from time import monotonic
 import torch
 
 from tierstore.copy import cuda
-from tierstore.engines.vllm.messages import Load, Report, Run, Save, Shards
+from tierstore.engines.vllm.messages import Jobs, Load, Report, Run, Save, Shards
 from tierstore.engines.vllm.options import Options
 from tierstore.engines.vllm.pages import Part
+from tierstore.engines.vllm.reloads import Reloads
 from tierstore.keys import KEY_BYTES
 
 log = logging.getLogger("tierstore")
@@ -29,8 +30,8 @@ def _not_an_outage(record: logging.LogRecord) -> bool:
 class Worker:
     """All state belongs to the model's thread. A copy thread gets a job, and answers through its future."""
 
-    def __init__(self, options: Options, groups: list[list[Part]]) -> None:
-        self._groups, self._timeout = groups, options.timeout
+    def __init__(self, options: Options, groups: list[list[Part]], reloads: Reloads) -> None:
+        self._groups, self._timeout, self._reloads = groups, options.timeout, reloads
         self._gpu = next((part.first_page.gpu for parts in groups for part in parts), None)
         if self._gpu is not None:
             cuda.gpu(self._gpu)  # Without CuPy, fail at the start and not at each copy.
@@ -47,14 +48,15 @@ class Worker:
     def shards(self) -> Shards:
         return Shards([[part.shard for part in parts] for parts in self._groups])
 
-    def load(self, loads: list[Load]) -> None:
-        ready = self._after_queued_work() if loads else None
-        for load in loads:
+    def load(self, jobs: Jobs) -> None:
+        ready = self._after_queued_work() if jobs.loads else None
+        for load in jobs.loads:
             self._loads[load.request] = self._loaders.submit(self._load, load, ready, monotonic())
 
-    def save(self, saves: list[Save]) -> None:
-        ready = self._after_queued_work() if saves else None
-        for save in saves:
+    def save(self, jobs: Jobs) -> None:
+        self._reloads.resets = jobs.resets
+        ready = self._after_queued_work() if jobs.saves else None
+        for save in jobs.saves:
             self._saves[save.number] = self._saver.submit(self._save, save, ready, monotonic())
 
     def _after_queued_work(self) -> "torch.cuda.Event | None":
@@ -92,6 +94,8 @@ class Worker:
 
     def _load(self, load: Load, ready: "torch.cuda.Event | None", queued: float) -> int | None:
         """Return None if all arrived, or else the token at which it stopped."""
+        if self._reloads.outdate(load.scope):
+            return 0
         if ready:
             ready.synchronize()
         began, copied = monotonic(), 0
@@ -128,7 +132,11 @@ class Worker:
 
     def _save(self, save: Save, ready: "torch.cuda.Event | None", queued: float) -> bool:
         """Return whether it was handed to the store. A late save gives way, because it holds the engine's pages."""
-        if monotonic() - queued > self._timeout or not save.scope.adapter_unchanged():
+        if (
+            monotonic() - queued > self._timeout
+            or self._reloads.outdate(save.scope)
+            or not save.scope.adapter_unchanged()
+        ):
             return False
         if ready:
             ready.synchronize()

@@ -139,12 +139,16 @@ def record_step(
     sampled: Tensor,
     num_sampled: Tensor,
     _: Tensor,
-    starts: Tensor,
+    starts: Tensor | None,
     tokens: Tensor,
     total: Tensor,
 ) -> None:
-    for i, (row, start, end) in enumerate(_requests(rows, starts)):
-        computed[row] += end - start
+    """An early pipeline stage hears of samples late: it passes no `starts`, and a negative row for a request gone."""
+    for i, row in enumerate(rows.tolist()):
+        if row < 0:
+            continue
+        if starts is not None:
+            computed[row] += starts[i + 1] - starts[i]
         for token in sampled[i, : num_sampled[i]].tolist():
             last[row] = tokens[row, total[row]] = token
             total[row] += 1
