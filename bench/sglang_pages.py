@@ -1,4 +1,4 @@
-"""Time stores and loads through SGLang's cache, beside a plain copy: python -m tests.engines.sglang.bench"""
+"""Time stores and loads through SGLang's cache, beside a plain copy: python -m bench.sglang_pages"""
 
 from tests.engines.sglang.rig import Engine, prompt, write_model
 

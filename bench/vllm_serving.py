@@ -1,0 +1,180 @@
+"""`vllm serve` with and without tierstore: python -m bench.vllm_serving {restart,reuse,never-hit}
+
+It runs on the CPU, whose slow prefill flatters any cache. Both servers stay up and take turns at the same requests,
+first one and then the other, so that a change in the machine's speed falls on both.
+"""
+
+import argparse
+import random
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from statistics import mean, median, quantiles, stdev
+from time import perf_counter
+
+import tierstore
+from tests.engines.vllm.server import MODEL, Answer, Server, connector
+from tierstore import host
+from tierstore.cli.measuring import chill
+from tierstore.cli.scratch import ScratchDaemon
+from tierstore.cli.terminal import print_table
+
+STORE = {"hbm": {"capacity": 0}, "dram": {"capacity": "1GiB"}, "disk": {"capacity": "8GiB"}}
+ENGINE_TOKENS = 4096  # The engine's own cache
+FLAGS = ("--dtype", "bfloat16", "--max-model-len", 2560, "--num-gpu-blocks-override", ENGINE_TOKENS // 64 + 1)
+USERS = 2  # Requests under way at once
+
+rng = random.Random(0)
+
+
+def text(tokens: int) -> list[int]:
+    return [rng.randrange(100, 30000) for _ in range(tokens)]
+
+
+@dataclass
+class Side:
+    """One server's share of a workload."""
+
+    server: Server
+    settle: Callable[[], object]  # Waits for work left in the background, which would fall on the other's turn
+    seconds: list[float] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    prompt_tokens: int = 0
+
+    def run(self, prompts: list[list[int]], reply: int) -> list[Answer]:
+        began = perf_counter()
+        with ThreadPoolExecutor(USERS) as users:
+            answers = list(users.map(lambda prompt: self.server.complete(prompt, reply, stream=True), prompts))
+        self.settle()
+        self.seconds.append(perf_counter() - began)
+        self.answers += answers
+        self.prompt_tokens += sum(map(len, prompts))
+        return answers
+
+    def row(self) -> list[str]:
+        waits = [1000 * answer.first_token_seconds for answer in self.answers]
+        return [
+            f"{sum(answer.cached for answer in self.answers) / self.prompt_tokens:.0%}",
+            *(f"{wait:,.0f}" for wait in (mean(waits), median(waits), quantiles(waits, n=10)[-1])),
+            f"{sum(len(answer.tokens) for answer in self.answers) / sum(self.seconds):.1f}",
+        ]
+
+
+@contextmanager
+def servers(daemon: ScratchDaemon) -> Iterator[Callable[[], list[Side]]]:
+    with ExitStack() as stack:
+        client = stack.enter_context(tierstore.connect(daemon.address))
+        plain, attached = (stack.push(Server(transfer, *FLAGS)) for transfer in (None, connector(daemon.address)))
+
+        def fresh() -> list[Side]:
+            for server in (plain, attached):
+                server.forget()
+            return [Side(plain, lambda: None), Side(attached, client.flush)]
+
+        for server in (plain, attached):
+            server.wait()
+        for side in fresh():
+            side.run([text(512) for _ in range(USERS)], 16)
+        yield fresh
+
+
+def in_turns(sides: list[Side], turn: int) -> list[Side]:
+    return sides[::-1] if turn % 2 else sides
+
+
+def report(workloads: dict[str, list[Side]]) -> None:
+    print_table(
+        ["CPU figures", "tierstore", "cached", "first token, mean ms", "median", "p90", "output tokens/s"],
+        [
+            [name, attached, *side.row()]
+            for name, sides in workloads.items()
+            for attached, side in zip(("without", "with"), sides, strict=True)
+        ],
+        left=2,
+    )
+
+
+def reuse(daemon: ScratchDaemon, rounds: int = 5) -> None:
+    """8 chats of 5 turns, and 5 questions on each of 6 documents. Cold first requests are counted."""
+    with servers(daemon) as fresh:
+        chats, openings = fresh(), [text(512) for _ in range(8)]
+        histories = {id(side): openings for side in chats}
+        for turn in range(rounds):
+            messages = [text(96) for _ in openings]
+            for side in in_turns(chats, turn):
+                prompts = [past + message for past, message in zip(histories[id(side)], messages, strict=True)]
+                answers = side.run(prompts, 32)
+                histories[id(side)] = [past + answer.tokens for past, answer in zip(prompts, answers, strict=True)]
+
+        readers, documents = fresh(), [text(1920) for _ in range(6)]
+        for turn in range(rounds):
+            prompts = [document + text(32) for document in documents]
+            for side in in_turns(readers, turn):
+                side.run(prompts, 16)
+    report({"chats": chats, "documents": readers})
+
+
+def never_hit(daemon: ScratchDaemon, rounds: int = 40) -> None:
+    """Long prompts and short replies, which is the most to store for each second of the engine's work."""
+    with servers(daemon) as fresh:
+        plain, attached = sides = fresh()
+        for turn in range(rounds):
+            prompts = [text(1024) for _ in range(USERS)]
+            for side in in_turns(sides, turn):
+                side.run(prompts, 16)
+    with tierstore.connect(daemon.address) as client:
+        on_disk = client.stats()["tiers"]["disk"]["tokens"]
+    assert on_disk >= attached.prompt_tokens, "some KV was not stored, which would hide its cost"
+    report({"never hits": sides})
+    extra = [100 * (ours / theirs - 1) for ours, theirs in zip(attached.seconds, plain.seconds, strict=True)]
+    margin = 2 * stdev(extra) / rounds**0.5
+    print(f"{mean(extra):+.1f}% ± {margin:.1f} (two standard errors) in time, over {rounds} pairs of turns")
+
+
+def restart(daemon: ScratchDaemon, rounds: int = 5) -> None:
+    """2,000-token prompts, read from the device after both the engine and the daemon have restarted."""
+    prompts, cold, own = [text(2000) for _ in range(rounds)], [], []
+
+    def warm_up(server: Server) -> None:
+        for _ in range(2):
+            server.complete(text(200))
+
+    with Server(connector(daemon.address), *FLAGS) as server:
+        warm_up(server)
+        for prompt in prompts:
+            cold.append(server.complete(prompt, stream=True))
+            own.append(server.complete(prompt, stream=True))
+        server.forget()
+    daemon.restart()
+    hits = []
+    with Server(connector(daemon.address), *FLAGS) as server, tierstore.connect(daemon.address) as client:
+        warm_up(server)
+        for prompt in prompts:
+            chill(daemon, client)
+            hits.append(server.complete(prompt, stream=True))
+    assert hits == own, "a hit differs from the engine's own"
+    rows = {"cold": cold, "the engine's own hit": own, "hit from disk": hits}
+    waits = {name: [1000 * answer.first_token_seconds for answer in answers] for name, answers in rows.items()}
+    print_table(
+        ["CPU figures", "first token, median ms", "slowest", "times sooner"],
+        [
+            [name, f"{median(some):,.0f}", f"{max(some):,.0f}", f"{median(waits['cold']) / median(some):.1f}"]
+            for name, some in waits.items()
+        ],
+    )
+    print(f"Each hit had {hits[0].cached:,} cached tokens, and the logprobs of the engine's own.")
+
+
+def main() -> None:
+    workloads = {"restart": restart, "reuse": reuse, "never-hit": never_hit}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=workloads)
+    workload = workloads[parser.parse_args().workload]
+    print(f"{MODEL} in bfloat16, on {host.cpu_name()} with {host.cores()} cores and no GPU", flush=True)
+    with ScratchDaemon(STORE) as daemon:
+        workload(daemon)
+
+
+if __name__ == "__main__":
+    main()
