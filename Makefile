@@ -9,13 +9,19 @@ CUDA_EXTRA := import torch; print(",cuda" + torch.version.cuda[:2] if torch.cuda
 NVCC_PACKAGES := nvidia-cuda-nvcc==13.0.* nvidia-cuda-crt==13.0.* nvidia-nvvm==13.0.* nvidia-cuda-runtime==13.0.* nvidia-cuda-cccl==13.0.*
 GPU_RESULTS ?= gpu-check.json
 
-.PHONY: demo bench test test-engines test-vllm test-sglang lint kernels stubs gpu-check gpu-wheels
+.PHONY: demo bench bench-peers stress test test-engines test-vllm test-sglang lint kernels stubs gpu-check gpu-wheels
 
 demo: $(READY)
 	$(BIN)/tierstore demo
 
 bench: $(READY)
 	$(BIN)/tierstore bench --plot tierstore-bench.png
+
+bench-peers: $(READY)
+	bench/peers/run $(ROWS)
+
+stress: $(READY)
+	$(BIN)/python -m tests.stress $(STRESS)
 
 test: $(READY)
 	$(BIN)/pytest -q

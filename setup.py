@@ -14,7 +14,7 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=["tierstore", "tierstore.*"]),
     # tierstore/kernels is a link to kernels/, which is not a package: transformers imports one of that name.
-    package_data={"tierstore": ["py.typed", "kernels/*.cu"], "tierstore.wire": ["*.pyi"]},
+    package_data={"tierstore": ["py.typed", "profiles.toml", "kernels/*.cu"], "tierstore.wire": ["*.pyi"]},
     install_requires=[
         "grpcio>=1.62",
         "lmdb>=3.1",

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from tierstore.errors import Unavailable
 
 if TYPE_CHECKING:
-    from tierstore.client.blocks import Blocks, Hit
+    from tierstore.client.blocks import Blocks
     from tierstore.client.cache import Cache
-    from tierstore.client.client import Client, Flushed, connect
+    from tierstore.client.client import Client, connect
+    from tierstore.client.results import Flushed, Hit, Miss, NamedCache, Usage
+    from tierstore.control import Control
     from tierstore.copy.segments import Segments
     from tierstore.inprocess import embedded
     from tierstore.keys import Namespace
@@ -18,12 +20,16 @@ __all__ = [
     "Blocks",
     "Cache",
     "Client",
+    "Control",
     "Flushed",
     "Hit",
     "Layout",
+    "Miss",
+    "NamedCache",
     "Namespace",
     "Segments",
     "Unavailable",
+    "Usage",
     "connect",
     "embedded",
 ]
@@ -33,11 +39,15 @@ _HOMES = {
     "Blocks": "client.blocks",
     "Cache": "client.cache",
     "Client": "client.client",
-    "Flushed": "client.client",
-    "Hit": "client.blocks",
+    "Control": "control",
+    "Flushed": "client.results",
+    "Hit": "client.results",
     "Layout": "layout",
+    "Miss": "client.results",
+    "NamedCache": "client.results",
     "Namespace": "keys",
     "Segments": "copy.segments",
+    "Usage": "client.results",
     "connect": "client.client",
     "embedded": "inprocess",
 }

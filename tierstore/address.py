@@ -1,5 +1,6 @@
 """Where a daemon listens."""
 
+import ipaddress
 import os
 import re
 import stat
@@ -36,6 +37,14 @@ class Address:
 
     def __str__(self) -> str:
         return f"unix:{self.path}" if self.path else f"{self.host}:{self.port}"
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its traffic stays on this host."""
+        try:
+            return bool(self.path) or ipaddress.ip_address(self.host.strip("[]")).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
 
     @property
     def arena_socket(self) -> Path:

@@ -20,7 +20,7 @@ def embedded(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, *
     Closing the client, or leaving the program, flushes the store and ends it.
     """
     check_timeout(timeout)
-    return client_of(Store(load_config(config)), timeout)
+    return client_of(Store(load_config(config), read_config=lambda: load_config(config)), timeout)
 
 
 def client_of(store: Store, timeout: float) -> Client:

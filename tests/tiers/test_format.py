@@ -27,3 +27,4 @@ def test_format_1_opens_whole(embed, tmp_path):
         assert load_exact(cache, TOKENS, kv).tiers["disk"] == 128
     assert client.cache("cleared", cache.layout).lookup(TOKENS).tokens == 0
     assert client.stats()["tiers"]["disk"]["blocks"] == 6
+    assert [(named.name, named.tokens) for named in client.list_named()] == [("manual", 128)]

@@ -1,17 +1,23 @@
 """The commands. Each imports what it needs when it runs, so that the light ones start quickly."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tierstore.cli import check as check_command
+
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 config_app = typer.Typer(rich_markup_mode=None)
 app.add_typer(config_app, name="config", help="Work with config files.")
+
+app.add_typer(check_command.app)
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A TOML config file.")]
@@ -43,10 +49,11 @@ def serve(config: ConfigFile = None) -> None:
     """Run the daemon. SIGTERM or Ctrl-C flushes it to disk and stops it."""
     from tierstore.config import load_config
 
-    settings = load_config(config)
+    read = partial(load_config, config and config.absolute(), os.environ)
+    settings = read()
     from tierstore.cli import serve
 
-    serve.run(settings)
+    serve.run(settings, read)
 
 
 @app.command()

@@ -30,25 +30,28 @@ class ScratchDaemon:
         self._directories = [tempfile.TemporaryDirectory(prefix="tierstore-", dir=place) for place in (directory, None)]
         self.disk, self._run = (Path(made.name) for made in self._directories)
         self.address = f"unix:{self._run / 'sock'}"
-        self.log = self._run / "log"
+        self.log, self.config = self._run / "log", self._run / "tierstore.toml"
         self.settings = {name: dict(section) for name, section in settings.items()}
         self.settings.setdefault("server", {}).setdefault("listen", self.address)
         self.settings.setdefault("disk", {}).setdefault("path", str(self.disk))
         self.process: subprocess.Popen[str] | None = None
         self.banner: list[str] = []
 
-    def start(self) -> "ScratchDaemon":
-        """Return when it is ready."""
-        config = self._run / "tierstore.toml"
+    def write_config(self) -> None:
         keys = ((name, key, value) for name, section in self.settings.items() for key, value in section.items())
         lines = (f"{name}.{key} = {json.dumps(value, ensure_ascii=False)}\n" for name, key, value in keys)
-        config.write_text("".join(lines), encoding="utf-8")
+        self.config.write_text("".join(lines), encoding="utf-8")
+
+    def start(self) -> "ScratchDaemon":
+        """Return when it is ready."""
+        self.write_config()
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "tierstore", "serve", "--config", str(config)],
+                [sys.executable, "-m", "tierstore", "serve", "--config", str(self.config)],
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
+                env={name: value for name, value in os.environ.items() if not name.startswith("TIERSTORE_")},
                 process_group=0,
                 preexec_fn=partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL)),
             )

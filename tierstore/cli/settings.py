@@ -1,32 +1,24 @@
 """`tierstore config check`."""
 
-import math
 from pathlib import Path
 from typing import Any
 
-from tierstore.config import format_seconds, format_size, load_config
+from tierstore.config import format_size, load_config, plain
+from tierstore.times import format_seconds
 
 _TIMES = ("ttl", "max_age", "shutdown_deadline")
 
 
 def check(file: Path) -> dict[str, Any]:
     """The settings that a file gives, with sizes in bytes and times in seconds. The token is not shown."""
-    return {name: {key: _plain(key, value) for key, value in section} for name, section in load_config(file)}
-
-
-def _plain(key: str, value: object) -> object:
-    if key == "token":
-        return value and "(set)"
-    if isinstance(value, list):
-        return [str(item) for item in value]
-    if value == math.inf:
-        return "never"
-    return value if value is None or isinstance(value, int | float) else str(value)
+    return plain(load_config(file))
 
 
 def show(settings: dict[str, Any]) -> None:
     print("The config is valid.")
     for name, section in settings.items():
+        if name == "profile":
+            continue
         print(f"[{name}]", ", ".join(f"{key} {_text(key, value)}" for key, value in section.items()))
 
 
@@ -35,4 +27,4 @@ def _text(key: str, value: Any) -> str:
         return "automatic" if value is None else format_size(value) if value else "0 (off)"
     if key in _TIMES and value != "never":
         return format_seconds(value)
-    return " and ".join(value) if isinstance(value, list) else "not set" if value is None else str(value)
+    return " and ".join(map(str, value)) if isinstance(value, list) else "not set" if value is None else str(value)

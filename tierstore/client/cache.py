@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tierstore.client.blocks import Blocks, Hit
+from tierstore.client.blocks import Blocks
+from tierstore.client.results import Hit, NamedCache
+from tierstore.control import Breakpoints, Control, Time
 from tierstore.copy.segments import Segments
 from tierstore.keys import BLOCK_TOKENS, KEY_BYTES, Tokens, block_keys, token_ids
 from tierstore.layout import Layout
@@ -20,39 +22,62 @@ class Cache:
     def __init__(self, blocks: Blocks, layout: Layout) -> None:
         self.blocks, self.layout = blocks, layout
 
-    def store(self, tokens: Tokens, kv: torch.Tensor, *, start: int = 0) -> Hit:
+    def store(
+        self,
+        tokens: Tokens,
+        kv: torch.Tensor,
+        *,
+        start: int = 0,
+        ttl: Time | None = None,
+        breakpoints: Breakpoints = (),
+        no_store: bool = False,
+    ) -> Hit:
         """Store a prompt's KV, and return the prefix now held. A block that is held keeps its first bytes.
 
-        With `start`, a multiple of 64, `kv` has only the positions from there on.
+        With `start`, a multiple of 64, `kv` has only the positions from there on. The rest is as in `Control`.
         """
-        ids = token_ids(tokens)
+        ids, control = token_ids(tokens), Control.of(ttl, breakpoints, no_store)
         if not isinstance(start, int) or start % BLOCK_TOKENS or not 0 <= start <= len(ids):
             raise ValueError(f"start must be a multiple of {BLOCK_TOKENS} within the prompt, not {start!r}")
         count = len(ids) - start
         if self._check("kv", kv) != count:
             raise ValueError(f"kv has shape {list(kv.shape)}, but {count} tokens need {list(self.layout.shape(count))}")
-        keys, kv = self._keys(ids), kv.detach().resolve_neg()
+        (keys, length), kv = self._keys(ids), kv.detach().resolve_neg()
         if not _has_long_runs(kv, self.layout):
             kv = kv.contiguous()
-        return self.blocks.store(keys, self._segments(kv, count // BLOCK_TOKENS), start // BLOCK_TOKENS)
+        segments = self._segments(kv, count // BLOCK_TOKENS)
+        return self.blocks.store(keys, segments, start // BLOCK_TOKENS, control=control, prompt_tokens=length)
 
     def lookup(self, tokens: Tokens) -> Hit:
         """The longest cached prefix. Changes nothing."""
-        return self.blocks.lookup(self._keys(tokens))
+        keys, length = self._keys(tokens)
+        return self.blocks.lookup(keys, prompt_tokens=length)
 
     def prefetch(self, tokens: Tokens) -> Hit:
-        """As `lookup`, and start to move what is only on disk into DRAM."""
-        return self.blocks.prefetch(self._keys(tokens))
+        """As `lookup`, and start to move what is below DRAM into it."""
+        keys, length = self._keys(tokens)
+        return self.blocks.prefetch(keys, prompt_tokens=length)
 
-    def load(self, tokens: Tokens, out: torch.Tensor | None = None, *, device: torch.device | str = "cpu") -> Hit:
+    def load(
+        self,
+        tokens: Tokens,
+        out: torch.Tensor | None = None,
+        *,
+        device: torch.device | str = "cpu",
+        ttl: Time | None = None,
+        breakpoints: Breakpoints = (),
+    ) -> Hit:
         """Load the longest cached prefix into the first positions of `out`. What the rest holds is unspecified.
 
         Without `out`, `hit.kv` is a new tensor on `device`, of exactly `hit.tokens` positions.
         """
-        keys, dim = self._keys(tokens), self.layout.token_dim
+        (keys, length), dim, control = self._keys(tokens), self.layout.token_dim, Control.of(ttl, breakpoints)
         if out is None:
-            kv = self._empty(self.blocks.lookup(keys).tokens, device)
-            hit = self.blocks.load(keys, self._segments(kv, kv.shape[dim] // BLOCK_TOKENS))
+            hit = self.blocks.lookup(keys, prompt_tokens=length)
+            kv = self._empty(hit.tokens, device)
+            if hit.tokens or not hit.miss or hit.miss.reason != "unavailable":  # One timeout is enough.
+                segments = self._segments(kv, hit.tokens // BLOCK_TOKENS)
+                hit = self.blocks.load(keys, segments, control=control, prompt_tokens=length)
             return replace(hit, kv=kv.narrow(dim, 0, hit.tokens).contiguous())
         count = len(keys) // KEY_BYTES
         if self._check("out", out) < count * BLOCK_TOKENS:
@@ -60,26 +85,38 @@ class Cache:
         if _overlaps_itself(out) or out.is_neg():
             raise ValueError("out is an expanded, overlapping or negated view: pass a tensor with memory of its own")
         kv = out if _has_long_runs(out, self.layout) else self._empty(count * BLOCK_TOKENS, out.device)
-        hit = self.blocks.load(keys, self._segments(kv, count))
+        hit = self.blocks.load(keys, self._segments(kv, count), control=control, prompt_tokens=length)
         if kv is not out:
             with torch.inference_mode():
                 out.narrow(dim, 0, hit.tokens).copy_(kv.narrow(dim, 0, hit.tokens))
         return replace(hit, kv=out)
 
-    def touch(self, tokens: Tokens) -> Hit:
+    def touch(self, tokens: Tokens, *, ttl: Time | None = None, breakpoints: Breakpoints = ()) -> Hit:
         """Restart the idle time of the longest cached prefix."""
-        return self.blocks.touch(self._keys(tokens))
+        keys, length = self._keys(tokens)
+        return self.blocks.touch(keys, control=Control.of(ttl, breakpoints), prompt_tokens=length)
+
+    def keep_warm(self, tokens: Tokens, duration: Time) -> Hit:
+        """Have the daemon use the longest cached prefix at half of its shortest ttl, for so long. 0 stops that."""
+        keys, length = self._keys(tokens)
+        return self.blocks.keep_warm(keys, duration, prompt_tokens=length)
+
+    def create_named(self, name: str, tokens: Tokens, ttl: Time) -> NamedCache:
+        """Keep a prefix that is held until the name expires, across restarts, or raise ValueError or Unavailable."""
+        keys, length = self._keys(tokens)
+        return self.blocks.create_named(name, keys, ttl, prompt_tokens=length)
 
     def evict(self, tokens: Tokens, tier: str | None = None) -> Hit:
-        """Remove a prompt's blocks from "hbm", "dram", "disk" or all three, and return the tokens removed."""
-        return self.blocks.evict(self._keys(tokens), tier)
+        """Remove a prompt's blocks from "hbm", "dram", "disk" or all, and return the tokens removed."""
+        return self.blocks.evict(self._keys(tokens)[0], tier)
 
     def clear(self) -> Hit:
         """Remove all of this cache from every tier, durably, or raise Unavailable."""
         return self.blocks.clear()
 
-    def _keys(self, tokens: Tokens) -> bytes:
-        return block_keys(self.blocks.namespace, tokens)
+    def _keys(self, tokens: Tokens) -> tuple[bytes, int]:
+        """With the prompt's length."""
+        return block_keys(self.blocks.namespace, tokens), len(tokens)
 
     def _check(self, name: str, kv: torch.Tensor) -> int:
         """Return the tensor's length in tokens."""

@@ -1,17 +1,22 @@
 """The client: a connection to one daemon, and the caches in it."""
 
+import json
 import math
-import os
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
-from tierstore.address import Address, check_token, default_address
-from tierstore.client.blocks import Blocks, Hit
+from google.protobuf.message import Message
+
+from tierstore.client.blocks import Blocks
 from tierstore.client.connection import Connection, open_transport
+from tierstore.client.endpoint import Endpoint, File
+from tierstore.client.results import Flushed, Hit, NamedCache, named_caches
 from tierstore.client.transport import Transport
+from tierstore.control import Time
 from tierstore.errors import Unavailable
 from tierstore.keys import Namespace
+from tierstore.times import parse_seconds
 from tierstore.wire import tierstore_pb2 as pb
 from tierstore.wire.messages import as_dict
 
@@ -19,10 +24,7 @@ if TYPE_CHECKING:
     from tierstore.client.cache import Cache
     from tierstore.layout import Layout
 
-
-@dataclass(frozen=True)
-class Flushed:
-    dropped: int  # Tokens that did not reach the disk, since this client's last flush or else the daemon's start
+_RECORD_POLL_SECONDS = 0.25
 
 
 class Client:
@@ -47,7 +49,7 @@ class Client:
 
         if not isinstance(layout, Layout):
             raise ValueError(f"layout must be a tierstore.Layout, not {type(layout).__name__}")
-        given = {"tenant": tenant, "revision": revision, "adapter": adapter}
+        given = {"tenant": self.tenant if tenant is None else tenant, "revision": revision, "adapter": adapter}
         names: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         namespace = Namespace(
             model=model, dtype=layout.dtype_name, layout=layout.name, block_bytes=layout.block_bytes, **names
@@ -58,11 +60,25 @@ class Client:
         """The lower level, for a caller with its own keys and memory layout."""
         return Blocks(self._connection, namespace)
 
-    def clear(self, model: str) -> Hit:
-        """Remove every cache of a model, whatever its tenant, revision or adapter, durably, or raise Unavailable."""
-        if not isinstance(model, str):
-            raise ValueError(f"model must be a string, not {type(model).__name__}")
-        return Hit(self._connection.require(lambda link: link.call("clear_model", pb.Model(name=model))).tokens)
+    def clear(self, model: str | None = None, *, tenant: str | None = None) -> Hit:
+        """Remove every cache of a model, of a tenant, or of both, durably, or raise Unavailable."""
+        return Hit(self._call("clear_selected", _selection(model, tenant)).tokens)
+
+    def namespaces(self, model: str | None = None, *, tenant: str | None = None, limit: int = 1000) -> dict[str, Any]:
+        """The fields of NamespacesReply in tierstore.proto, or raise Unavailable."""
+        return as_dict(self._call("namespaces", _selection(model, tenant, limit)))
+
+    def list_named(self, model: str | None = None, *, tenant: str | None = None) -> list[NamedCache]:
+        return named_caches(self._call("list_named", _selection(model, tenant)))
+
+    def extend_named(self, name: str, ttl: Time, *, tenant: str = "") -> NamedCache:
+        """Have a named cache expire so long from now."""
+        request = pb.Name(**_texts(name=name, tenant=tenant), ttl_seconds=parse_seconds(ttl))
+        return named_caches(self._call("extend_named", request))[0]
+
+    def delete_named(self, name: str, *, tenant: str = "") -> NamedCache:
+        """Remove the name. Its blocks go on under their own ttl."""
+        return named_caches(self._call("delete_named", pb.Name(**_texts(name=name, tenant=tenant))))[0]
 
     def flush(self) -> Flushed:
         """Return when all that is held is on disk, or raise Unavailable."""
@@ -86,7 +102,38 @@ class Client:
 
     def stats(self) -> dict[str, Any]:
         """The fields of StatsReply in tierstore.proto, or raise Unavailable."""
-        return as_dict(self._connection.require(lambda link: link.call("stats", pb.StatsRequest())))
+        return as_dict(self._call("stats", pb.StatsRequest()))
+
+    def settings(self) -> dict[str, Any]:
+        """The settings in force, in the shape of the config file, without secrets."""
+        return json.loads(self._call("settings", pb.SettingsRequest()).json)
+
+    def reload(self) -> dict[str, list[str]]:
+        """Have the daemon read its config again, and return the keys that `changed` and that `need_restart`."""
+        reply = self._call("settings", pb.SettingsRequest(reload=True))
+        return {"changed": list(reply.changed), "need_restart": list(reply.need_restart)}
+
+    def record(self) -> Iterator[dict[str, Any]]:
+        """A few times a second, the fields of a RecordReply with the requests since the last. It may have none.
+
+        It ends only by raising Unavailable, as it does if the daemon restarts, whose ids would be unrelated.
+        """
+        first = reply = self._call("record", pb.RecordRequest())
+        while reply.boot_id == first.boot_id:
+            yield as_dict(reply)
+            began, reply = time.monotonic(), self._call("record", pb.RecordRequest(cursor=reply.cursor))
+            if not reply.requests:
+                time.sleep(max(0, began + _RECORD_POLL_SECONDS - time.monotonic()))
+        raise Unavailable("the daemon restarted during the recording")
+
+    def _call(self, name: str, request: Message) -> Any:
+        return self._connection.require(lambda link: link.call(name, request))
+
+    @property
+    def tenant(self) -> str:
+        """The tenant that this client's token is bound to; empty if there is none, or while the daemon is away."""
+        link = self._connection.current
+        return link.hello.tenant if link else ""
 
     @property
     def transport(self) -> str | None:
@@ -110,6 +157,17 @@ class Client:
         self.close()
 
 
+def _texts(**fields: object) -> dict[str, Any]:
+    for name, value in fields.items():
+        if not isinstance(value, str | None):
+            raise ValueError(f"{name} must be a string, not {type(value).__name__}")
+    return fields
+
+
+def _selection(model: str | None, tenant: str | None, limit: int = 0) -> pb.Selection:
+    return pb.Selection(**_texts(model=model, tenant=tenant), limit=limit)
+
+
 def check_timeout(timeout: float) -> float:
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a number of seconds above zero, not {timeout!r}")
@@ -123,19 +181,23 @@ def connect(
     timeout: float = 5,
     transport: Literal["auto", "shm", "stream"] = "auto",
     required: bool = True,
+    tls_ca: File = None,
+    tls_cert: File = None,
+    tls_key: File = None,
 ) -> Client:
     """Connect to a daemon at "unix:PATH" or "HOST:PORT", or raise Unavailable.
 
     `address` and `token` default to $TIERSTORE_ADDRESS and $TIERSTORE_TOKEN, and then to the user's own daemon.
     `timeout` is the longest wait for any one step of a call. With `required=False`, a daemon that is not there yet is
     like one that has gone away: calls miss until it comes.
+
+    TCP beyond loopback always has TLS. `tls_ca` is the authority to trust, if not a public one, and turns TLS on for
+    loopback too; `tls_cert` and `tls_key` are for mutual TLS. They default to $TIERSTORE_TLS_CA and so on.
     """
-    place = default_address() if address is None else Address.parse(address)
+    endpoint = Endpoint.of(address, token, tls_ca, tls_cert, tls_key)
     timeout = check_timeout(timeout)
     if transport not in ("auto", "shm", "stream"):
         raise ValueError(f'transport must be "auto", "shm" or "stream", not {transport!r}')
-    if token := token or os.environ.get("TIERSTORE_TOKEN"):
-        token = check_token(token.strip() if isinstance(token, str) else token)
-    connection = Connection(str(place), lambda: open_transport(place, token, timeout, transport), timeout)
+    connection = Connection(str(endpoint.address), lambda: open_transport(endpoint, timeout, transport), timeout)
     (connection.require if required else connection.attempt)(lambda link: link)
     return Client(connection)

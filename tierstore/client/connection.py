@@ -10,25 +10,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from tierstore.address import Address
+from tierstore.client.endpoint import Endpoint
 from tierstore.client.shared import SharedMemory
 from tierstore.client.transport import Transport
 from tierstore.copy.cuda import CudaError
 from tierstore.errors import Unavailable
-from tierstore.wire import frames
 
 log = logging.getLogger("tierstore")
 
 Reply = TypeVar("Reply")
 
 
-def open_transport(address: Address, token: str | None, timeout: float, wanted: str) -> Transport:
+def open_transport(endpoint: Endpoint, timeout: float, wanted: str) -> Transport:
     """Shared memory if the daemon will share it with this process, and streams otherwise."""
+    address, token = endpoint.address, endpoint.token
     if address.path and not os.path.exists(address.path):
         raise Unavailable("no daemon is there: start one with `tierstore serve`")
     if address.path and wanted != "stream":
         try:
-            return SharedMemory(lambda: _dial(address.arena_socket, timeout), timeout)
+            return SharedMemory(lambda: _dial(address.arena_socket, timeout), timeout, token)
         except OSError as error:
             if isinstance(error, ConnectionRefusedError):
                 raise Unavailable("its daemon has gone: start one with `tierstore serve`") from None
@@ -37,15 +37,15 @@ def open_transport(address: Address, token: str | None, timeout: float, wanted: 
 
     from tierstore.client.streams import Streams  # Local clients do without gRPC, which does not survive a fork.
 
-    streams = Streams(address, token, timeout)
-    if not address.path and wanted != "stream":
+    streams = Streams(endpoint, timeout)
+    if not address.path and wanted != "stream" and streams.hello.arena_socket:
         with suppress(OSError):
             shared = SharedMemory(lambda: _dial(Path(streams.hello.arena_socket), timeout), timeout)
             if shared.hello.boot_id == streams.hello.boot_id:
                 return shared
             shared.close()  # Another host's daemon uses the same path as one here.
     if wanted == "shm":
-        raise Unavailable("shared memory needs the daemon's own host and user")
+        raise Unavailable("shared memory needs the daemon's own host, a user that it trusts, and no tenant's token")
     return streams
 
 
@@ -54,8 +54,6 @@ def _dial(path: Path, timeout: float) -> socket.socket:
     try:
         peer.settimeout(timeout)
         peer.connect(str(path))
-        if frames.peer_user(peer) != os.geteuid():
-            raise PermissionError("shared memory needs the daemon's own user")
     except BaseException:
         peer.close()
         raise

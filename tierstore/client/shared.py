@@ -41,8 +41,10 @@ class SharedMemory:
 
     name = "shm"
 
-    def __init__(self, dial: Callable[[], socket.socket], timeout: float, *, same_process: bool = False) -> None:
-        self._dial, self._timeout, self._same_process = dial, timeout, same_process
+    def __init__(
+        self, dial: Callable[[], socket.socket], timeout: float, token: str = "", *, same_process: bool = False
+    ) -> None:
+        self._dial, self._timeout, self._token, self._same_process = dial, timeout, token, same_process
         self._idle: list[socket.socket] = []
         self._pools: dict[int, Pool | None] = {}
         self._lock, self._opening = threading.Lock(), threading.Lock()
@@ -59,7 +61,7 @@ class SharedMemory:
         _sockets.add(peer)
         try:
             peer.settimeout(self._timeout)
-            hello = _exchange(peer, pb.ArenaCall(hello=pb.HelloRequest()))
+            hello = _exchange(peer, pb.ArenaCall(hello=pb.HelloRequest(token=self._token)))
             _, descriptors, _, _ = socket.recv_fds(peer, 1, 1)
             if not descriptors:
                 raise ConnectionError("the daemon sent no arena")

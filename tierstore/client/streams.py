@@ -9,26 +9,36 @@ import grpc
 import numpy as np
 from google.protobuf.message import Message
 
-from tierstore.address import Address
+from tierstore.client.endpoint import Endpoint
 from tierstore.copy import cpu, cuda
 from tierstore.copy.segments import Segments
 from tierstore.errors import Unavailable
 from tierstore.wire import tierstore_pb2 as pb
 from tierstore.wire import tierstore_pb2_grpc as pb_grpc
-from tierstore.wire.messages import CHUNK_BYTES, checked_chunk, chunk_data
+from tierstore.wire.messages import CHUNK_BYTES, MAX_MESSAGE_BYTES, checked_chunk, chunk_data, read_control
+from tierstore.wire.watchdog import Watchdog
 
 # A failed transport is replaced, and must not inherit gRPC's back-off, which grows to minutes.
-_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+_OPTIONS = [
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+]
 _STAGE_BYTES = 4 << 20
 
 
 class Streams:
     name = "stream"
 
-    def __init__(self, address: Address, token: str | None, timeout: float) -> None:
+    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self._timeout = timeout
-        self._metadata = [("authorization", f"Bearer {token}")] if token else []
-        self._channel = grpc.insecure_channel(str(address), _OPTIONS)
+        self._metadata = [("authorization", f"Bearer {endpoint.token}")] if endpoint.token else []
+        if endpoint.tls:
+            self._channel = grpc.secure_channel(
+                str(endpoint.address), grpc.ssl_channel_credentials(*endpoint.tls), _OPTIONS
+            )
+        else:
+            self._channel = grpc.insecure_channel(str(endpoint.address), _OPTIONS)
         self._stub = pb_grpc.TierstoreStub(self._channel)
         self.alive = True
         self.hello: pb.HelloReply = self.call("hello", pb.HelloRequest())
@@ -41,7 +51,7 @@ class Streams:
             raise TimeoutError("timed out") from None
         except grpc.RpcError as error:
             code, details = error.code(), error.details() or ""
-            if code == grpc.StatusCode.INVALID_ARGUMENT:
+            if code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED):
                 raise ValueError(details) from None
             if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNAUTHENTICATED):
                 self.alive = False
@@ -55,7 +65,7 @@ class Streams:
 
     def load(self, request: pb.LoadRequest, segments: Segments) -> pb.Result:
         stage, result, done, filled = _Stage(segments), None, 0, 0
-        with self._errors(), _Watchdog(self._timeout) as watchdog:
+        with self._errors(), Watchdog(self._timeout, cancel_at_end=True) as watchdog:
             for reply in watchdog.watch(self._stub.Load(request, metadata=self._metadata)):
                 watchdog.progress()
                 data = memoryview(chunk_data(reply.chunk))
@@ -72,8 +82,11 @@ class Streams:
         return result
 
     def store(self, request: pb.StoreRequest, segments: Segments) -> pb.Result:
-        held = self.call("lookup", request.prefix).tokens // request.prefix.namespace.block_tokens
-        request.prefix.start += held
+        prefix, block_tokens = request.prefix, request.prefix.namespace.block_tokens
+        held = self.call("lookup", prefix).tokens // block_tokens
+        wanted = read_control(prefix.control).blocks_to_store(prefix.start + len(segments), block_tokens)
+        segments = segments[: max(held, wanted - prefix.start)]  # What is not to be stored does not leave this host.
+        prefix.start += held
         stage, reading, failures = _Stage(segments[held:]), threading.Lock(), []
 
         def messages() -> Iterator[pb.StoreMessage]:
@@ -93,7 +106,7 @@ class Streams:
                     yield pb.StoreMessage(chunk=checked_chunk(bytes(data[start : start + CHUNK_BYTES])))
 
         try:
-            with self._errors(), _Watchdog(self._timeout) as watchdog:
+            with self._errors(), Watchdog(self._timeout, cancel_at_end=True) as watchdog:
                 return watchdog.watch(self._stub.Store.future(messages(), metadata=self._metadata)).result()
         finally:
             reading.acquire()  # gRPC runs `messages` on its own thread, which must be done with the caller's memory.
@@ -124,30 +137,3 @@ class _Stage:
         else:
             cpu.copy(plan)
         return len(part)
-
-
-class _Watchdog:
-    """Cancels a stream that stalls. gRPC's own deadline would also end a long one that is going well."""
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._progress, self._ended = threading.Event(), False
-
-    def watch(self, call: Any) -> Any:
-        threading.Thread(target=self._run, args=(call,), name="tierstore-watchdog", daemon=True).start()
-        return call
-
-    def progress(self) -> None:
-        self._progress.set()
-
-    def _run(self, call: Any) -> None:
-        while not self._ended and self._progress.wait(self._timeout):
-            self._progress.clear()
-        call.cancel()
-
-    def __enter__(self) -> "_Watchdog":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._ended = True
-        self.progress()

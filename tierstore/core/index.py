@@ -14,12 +14,14 @@ Mask: TypeAlias = NDArray[np.bool_]
 
 ABSENT = 0  # The row of every key that is not in the table. No tier holds it, so it needs no special case.
 NO_ROWS: Rows = np.zeros(0, np.int64)
+_COLUMNS = ("key", "namespace", "depth", "born", "used", "uses", "continued", "ttl", "kept_until", "_free")
 
 
 def grown(column: NDArray[Any], size: int) -> NDArray[Any]:
     """A longer copy. Its zeros take no memory until they are written."""
     longer = np.zeros((size, *column.shape[1:]), column.dtype)
-    longer[: len(column)] = column
+    if column.any():
+        longer[: len(column)] = column
     return longer
 
 
@@ -38,6 +40,11 @@ class Index:
         self.born = np.zeros(1, np.int64)  # Microseconds, at the first store
         self.used = np.zeros(1, np.int64)  # Microseconds, at the last use
         self.uses = np.zeros(1, np.uint16)
+        self.continued = np.zeros(1, np.bool_)  # Whether a block after it has been stored
+        # These two stay zero, and so take no memory, until a request sets one. `has_terms` says whether any has.
+        self.ttl = np.zeros(1, np.float32)  # Seconds, in place of the last tier's
+        self.kept_until = np.zeros(1, np.int64)  # Microseconds, while a named cache has it
+        self.has_terms = False
         self._slots = np.zeros(2, np.int32)
         self._free = np.zeros(1, np.int32)  # A stack of free rows
         self._free_count = 0
@@ -69,7 +76,9 @@ class Index:
 
     def remove(self, rows: Rows) -> None:
         _unlink(self._slots, self._seed, self.key, self.namespace, rows)
-        self.namespace[rows] = 0
+        self.namespace[rows], self.continued[rows] = 0, False
+        if self.has_terms:
+            self.ttl[rows], self.kept_until[rows] = 0, 0
         self._push_free(rows[::-1])
 
     def _push_free(self, rows: Rows) -> None:
@@ -80,7 +89,7 @@ class Index:
         self._end = max(self._end, int(rows.max(initial=0)) + 1)
         if self._end > self.size:
             size = 1 << self._end.bit_length()
-            for name in ("key", "namespace", "depth", "born", "used", "uses", "_free"):
+            for name in _COLUMNS:
                 setattr(self, name, grown(getattr(self, name), size))
             self._slots = np.zeros(2 * size, np.int32)
             _link(self._slots, self._seed, self.key, self.namespace, np.flatnonzero(self.namespace))

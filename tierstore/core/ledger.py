@@ -1,18 +1,22 @@
 """The state machine of the store: events in, decisions out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tierstore.control import NO_CONTROL, Control
 from tierstore.core.backlog import Backlog
 from tierstore.core.index import ABSENT, NO_ROWS, Index, Keys, Mask, Rows, grown, leading
-from tierstore.core.owners import MAX_NAMESPACES, Owner, Owners
+from tierstore.core.misses import Counters, Gone, Miss
+from tierstore.core.owners import MAX_NAMESPACES, MAX_TENANT_NAMESPACES, Owner, Owners
 from tierstore.core.policies import MAX_USES
 from tierstore.core.space import Places
-from tierstore.core.tier import Counters, Lease, Rules, Tier
-from tierstore.keys import BLOCK_TOKENS, TIERS, Namespace
+from tierstore.core.terms import Terms
+from tierstore.core.tier import CAUSES, Lease, Rules, Tier
+from tierstore.core.victims import trade, victims
+from tierstore.keys import TIERS, Namespace
 
 HBM, DRAM, DISK, MISS = range(4)
 
@@ -26,6 +30,8 @@ class Prompt:
     owner: Owner
     keys: Keys
     time: int
+    control: Control = NO_CONTROL
+    tokens: int = 0  # Its length, if it is a whole prompt and not a part of one
     length: int = 0  # The blocks that the call uses; `Ledger.use` sets it
 
 
@@ -37,19 +43,34 @@ class Ledger:
     - A block's copies hold the same bytes: a key gets new bytes only after its last copy has gone.
     """
 
-    def __init__(self, dram: tuple[int, Rules], disk: tuple[int, Rules], clock: Callable[[], float]) -> None:
+    def __init__(
+        self, dram: tuple[int, Rules], disk: tuple[int, Rules], clock: Callable[[], float], terms: Terms | None = None
+    ) -> None:
         self.index, self.owners, self.backlog, self.counters = Index(), Owners(), Backlog(), Counters()
         self.hbm: dict[str, Tier] = {}  # By GPU
-        self.dram = Tier("dram", *dram, self.index)
-        self.disk = Tier("disk", *disk, self.index)
-        self.tier_hit_tokens = dict.fromkeys(TIERS, 0)
+        self.dram = Tier("dram", *dram, self.index, self.owners)
+        self.disk = Tier("disk", *disk, self.index, self.owners)
+        self.tier_hit_tokens, self.tier_hit_bytes = dict.fromkeys(TIERS, 0), dict.fromkeys(TIERS, 0)
         self.has_disk = self.disk.capacity > 0
+        self.last = self.disk if self.has_disk else self.dram
+        self.last.is_last = True
+        self.has_forgotten = False  # Whether a namespace has left without a clear, so its records may still be on disk
         self.frozen = False  # Once clients are cut off they may still write to their places, so none is given again
         self.writing: Lease | None = None  # The DRAM blocks that the disk writer is reading
         self._for_disk = np.zeros(1, np.bool_)  # In a whole unit of the disk's granularity
         self._passing = np.zeros(1, np.bool_)  # In DRAM only on its way to or from the disk
+        self._dropped = np.zeros(1, np.bool_)  # Meant for the disk, and did not get there
+        self._gone = Gone()
         self._clock, self._clock_offset, self._last_time = clock, 0, 0
         self._sweep = 0
+        self.follow({"dram": dram[1], "disk": disk[1]}, terms or Terms())
+
+    def follow(self, rules: Mapping[str, Rules], terms: Terms) -> None:
+        """Take new rules, by the name of their tier, and new terms. What has expired under the old ones stays so."""
+        self.expire(np.flatnonzero(self.index.namespace))
+        self.terms = terms
+        for tier in self._tiers():
+            tier.follow(rules[tier.name], terms.max_age)
 
     # Time
 
@@ -64,19 +85,35 @@ class Ledger:
 
     # Looking
 
-    def prompt(self, namespace: Namespace, keys: Keys, *, create: bool = False) -> Prompt:
+    def prompt(
+        self, namespace: Namespace, keys: Keys, control: Control = NO_CONTROL, tokens: int = 0, *, create: bool = False
+    ) -> Prompt:
         owner = self.owners.by_id.get(namespace.id)
         if owner is None and create:
             owner = self._add_owner(namespace)
-        return Prompt(owner or Owner(namespace, 0, 0, retired=True), keys, self.now())
+        return Prompt(owner or Owner(namespace, 0, 0, retired=True), keys, self.now(), control, tokens)
 
     def _add_owner(self, namespace: Namespace) -> Owner:
-        if len(self.owners.by_id) >= MAX_NAMESPACES:
-            for number in self.owners.by_number.keys() - set(np.unique(self.index.namespace).tolist()):
-                self.owners.retire(self.owners.by_number[number])
-        if len(self.owners.by_id) >= MAX_NAMESPACES:
-            raise ValueError(f"the store holds its limit of {MAX_NAMESPACES:,} namespaces: clear some")
-        return self.owners.add(Owner(namespace, self.owners.last_number + 1, self.now()))
+        owners = self.owners
+        if (
+            namespace.tenant in self.terms.quotas
+            and len(own := owners.numbers(namespace.tenant)) >= MAX_TENANT_NAMESPACES
+        ):
+            self._retire_idlest(own)
+        elif len(owners.by_number) >= MAX_NAMESPACES:
+            self._retire_idlest(list(owners.by_number))
+        owner = owners.add(Owner(namespace, owners.last_number + 1, self.now()))
+        self._grow()
+        return owner
+
+    def _retire_idlest(self, numbers: list[int]) -> None:
+        """Make room for more namespaces. It reads every row, so it makes room for many."""
+        used = np.zeros(len(self.owners.block_bytes), np.int64)
+        np.maximum.at(used, self.index.namespace, self.index.used)
+        owners = [self.owners.by_number[number] for number in numbers]
+        owners.sort(key=lambda owner: (len(owner.pinned) > 0, max(used[owner.number], owner.epoch)))
+        self.has_forgotten = True
+        self._retire(owners[: len(owners) // 64 + 1], "room")
 
     def rows(self, prompt: Prompt, start: int = 0, end: int | None = None) -> Rows:
         keys = prompt.keys[start:end]
@@ -93,9 +130,37 @@ class Ledger:
         return sources
 
     def match(self, prompt: Prompt, start: int = 0, gpu: str | None = None) -> Sources:
-        """The sources of the unbroken run of live blocks from `start`."""
+        """The sources of the unbroken run of live blocks from `start`, as far as the terms let it hit."""
         sources = self.sources(self.rows(prompt, start), gpu)
-        return sources[: leading(sources != MISS)]
+        return sources[: max(0, self.usable(prompt, start + leading(sources != MISS)) - start)]
+
+    def usable(self, prompt: Prompt, blocks: int) -> int:
+        return self.terms.usable(blocks, prompt.owner.namespace.block_tokens) if prompt.tokens else blocks
+
+    def explain(self, prompt: Prompt, end: int) -> Miss | None:
+        """Why a hit ends before this block, or None if no more could have hit."""
+        block_tokens = prompt.owner.namespace.block_tokens
+        most = self.storable(self.usable(prompt, len(prompt.keys)), block_tokens)
+        if end >= most:
+            return Miss("too_short") if prompt.tokens and not end else None
+        # The terms may have cut the hit short of the block that is missing, by up to this much.
+        rows = self.rows(prompt, end, end + max(self.terms.min_tokens, self.terms.step) // block_tokens + 2)
+        live = leading(self.sources(rows) != MISS)
+        if self.usable(prompt, end + live) > end or live == len(rows):
+            return Miss("unavailable", end)
+        block = end + live
+        if rows[live] != ABSENT:
+            gone: tuple[str, int] | None = ("expired", int(self.index.used[rows[live]]))
+        else:
+            gone = self._gone.recall(prompt.owner.number, prompt.keys[block : block + 1])
+        if gone:
+            return Miss(gone[0], block, max(0, prompt.time - gone[1]) / 1e6)
+        forked = block and self.index.continued[self.rows(prompt, block - 1, block)[0]]
+        return Miss("diverged" if forked else "new", block)
+
+    def storable(self, blocks: int, block_tokens: int) -> int:
+        """How many of a prompt's blocks some tier would admit."""
+        return max(self.dram.admits(blocks, block_tokens), self.last.admits(blocks, block_tokens))
 
     def _live(self, tier: Tier, rows: Rows, now: int) -> Mask:
         live = tier.fresh(rows, now)
@@ -109,7 +174,7 @@ class Ledger:
 
     # Using
 
-    def use(self, prompt: Prompt, length: int) -> None:
+    def use(self, prompt: Prompt, length: int, *, storing: bool = False) -> None:
         """Count a use of the prompt's first blocks, those that are held and those that the call will add."""
         prompt.length = length
         index, block_tokens = self.index, prompt.owner.namespace.block_tokens
@@ -118,6 +183,15 @@ class Ledger:
         held = rows[rows != ABSENT]
         index.used[held] = prompt.time
         index.uses[held] = np.minimum(index.uses[held] + 1, MAX_USES)
+        blocks = np.flatnonzero(rows)
+        self._lengthen(prompt, blocks, held, storing=storing)
+        if (shallow := index.depth[held] < blocks).any():  # They were stored without the keys before them.
+            moved = [(tier.heap, held[shallow & tier.holds(held)]) for tier in self._tiers()]
+            for heap, some in moved:
+                heap.remove(some)
+            index.depth[held[shallow]] = blocks[shallow]
+            for heap, some in moved:
+                heap.put(some, heap.rank[some])
         for tier in self._tiers():
             holds = tier.holds(rows)
             if not tier.policy.follows_use:
@@ -128,19 +202,51 @@ class Ledger:
         self._want_on_disk(rows[: self.disk.admits(length, block_tokens)])
         self.backlog.touch(held[self.disk.holds(held)])
 
+    def _lengthen(self, prompt: Prompt, blocks: Rows, rows: Rows, *, storing: bool, new: bool = False) -> None:
+        """Give rows the ttl that a call asks for, unless they have a longer one: other requests may count on that."""
+        index, default = self.index, self.last.rules.ttl
+        if not (index.has_terms or self.terms.ttl or prompt.control.ttl or prompt.control.breakpoints):
+            return
+        index.has_terms = True
+        asked = self.terms.ttls(prompt.control, blocks, prompt.owner.namespace.block_tokens, storing=storing)
+        wanted = np.where(asked > 0, asked, default if storing else 0)
+        longer = new | (wanted > np.where(index.ttl[rows] > 0, index.ttl[rows], default))
+        index.ttl[rows[longer]] = asked[longer]
+
+    def pin(self, owner: Owner, prefixes: list[tuple[Keys, int]]) -> None:
+        """Keep these of an owner's blocks in the last tier, each until its time, and no others."""
+        index, self.index.has_terms = self.index, True
+        before = owner.pinned[index.namespace[owner.pinned] == owner.number]
+        index.kept_until[before], found = 0, [NO_ROWS]
+        for keys, until in sorted(prefixes, key=lambda prefix: prefix[1]):
+            rows = index.find(owner.number, keys)
+            found.append(rows[rows != ABSENT])
+            index.kept_until[found[-1]] = until
+            self._want_on_disk(found[-1])
+        owner.pinned = np.unique(np.concatenate(found))
+        changed = np.union1d(before, owner.pinned)
+        self.last.rank(changed[self.last.holds(changed)])
+        self.backlog.touch(changed[self.disk.holds(changed)])
+
     def _want_on_disk(self, rows: Rows) -> None:
         if self.has_disk:
             rows = rows[self.dram.holds(rows) & ~self.disk.holds(rows)]
             self._for_disk[rows] = True
             self.backlog.write(rows[self.disk.fresh(rows, self.now())])
 
-    def count_load(self, prompt: Prompt, sources: Sources, asked: int) -> None:
-        """Record a load that asked for so many blocks, and was served those in `sources`."""
-        block_tokens = prompt.owner.namespace.block_tokens
-        self.counters.hit_tokens += len(sources) * block_tokens
-        self.counters.miss_tokens += (asked - len(sources)) * block_tokens
-        for name, blocks in zip(TIERS, np.bincount(sources, minlength=3).tolist(), strict=True):
-            self.tier_hit_tokens[name] += blocks * block_tokens
+    def count(self, prompt: Prompt, sources: Sources, end: int, miss: Miss | None) -> None:
+        """Record a call that was served the blocks in `sources`, and lacked those from `end` on if there is a miss."""
+        owner, counters, namespace = prompt.owner, self.counters, prompt.owner.namespace
+        counters.requests += prompt.tokens > 0
+        counters.hit_tokens += len(sources) * namespace.block_tokens
+        owner.hit_tokens += len(sources) * namespace.block_tokens
+        for name, blocks in zip(TIERS, np.bincount(sources, minlength=len(TIERS)).tolist(), strict=True):
+            self.tier_hit_tokens[name] += blocks * namespace.block_tokens
+            self.tier_hit_bytes[name] += blocks * namespace.block_bytes
+        if miss:
+            missed = (len(prompt.keys) - end) * namespace.block_tokens
+            counters.count_miss(miss, missed, self.terms.ttl or self.last.rules.ttl)
+            owner.miss_tokens += missed
 
     def hold(self, rows: Rows) -> list[Lease]:
         """Keep blocks in the store, each by its slowest copy, which leaves the most room in DRAM."""
@@ -150,11 +256,24 @@ class Ledger:
     # Adding
 
     def add_gpu(self, gpu: str, capacity: int, rules: Rules) -> None:
-        self.hbm[gpu] = Tier("hbm", capacity, rules, self.index)
+        pool = self.hbm[gpu] = Tier("hbm", capacity, rules, self.index, self.owners)
+        pool.follow(rules, self.terms.max_age)
+        self.dram.above.append(pool)
 
-    def reserve(self, tier: Tier, count: int, size: int) -> Places:
+    def room(self, tier: Tier, tenant: str) -> int:
+        """The most bytes that a tenant may have in a tier."""
+        return min(tier.capacity, self.terms.quotas.get(tenant, {}).get(tier.name, tier.capacity))
+
+    def reserve(self, tier: Tier, count: int, size: int, tenant: str = "") -> Places:
         """Room in an arena for as many of `count` blocks as can have it. Commit it, or give it back to `tier.space`."""
-        count, places = 0 if self.frozen else min(count, tier.capacity // size), NO_ROWS
+        room = self.room(tier, tenant)
+        count, places = 0 if self.frozen else min(count, room // size), NO_ROWS
+        if room < tier.capacity:
+            self._evict(tier, victims(tier, tier.tenant_bytes(tenant) + count * size - room, tenant), "quota")
+            count = min(count, max(0, room - tier.tenant_bytes(tenant)) // size)
+            if not count and tier is self.dram and self.writing:
+                self.writing.release()
+                self.writing = None
         while len(places) < count:
             missing = (count - len(places)) * size
             if tier.space.free >= missing:
@@ -162,9 +281,8 @@ class Ledger:
                 if len(places) == count:
                     break
                 missing = tier.space.free + (count - len(places)) * size  # What is free is in crumbs.
-            victims = self._victims(tier, missing - tier.space.free)
-            if len(victims):
-                self._evict_for_room(tier, victims)
+            if len(lowest := victims(tier, missing - tier.space.free)):
+                self._evict(tier, lowest, "room")
             elif tier is self.dram and self.writing:
                 self.writing.release()  # A slow disk must not hold up an engine.
                 self.writing = None
@@ -172,8 +290,8 @@ class Ledger:
                 return np.concatenate([places, tier.space.take(count - len(places), size)])
         return places
 
-    def commit(self, prompt: Prompt, blocks: Rows, places: Places) -> None:
-        """Add newly stored blocks, given by their positions in the prompt, that have been copied to DRAM."""
+    def commit(self, prompt: Prompt, blocks: Rows, places: Places) -> Rows:
+        """Add blocks, given by their positions in the prompt, that have been copied to DRAM. Return the new rows."""
         owner, index = prompt.owner, self.index
         new = np.zeros(len(blocks), np.bool_)
         if not owner.retired:
@@ -184,43 +302,45 @@ class Ledger:
         rows = index.add(owner.number, prompt.keys[blocks])
         self._grow()
         index.depth[rows], index.born[rows], index.used[rows], index.uses[rows] = blocks, prompt.time, prompt.time, 1
-        self._for_disk[rows] = False
+        self._for_disk[rows] = self._dropped[rows] = False
+        self._lengthen(prompt, blocks, rows, storing=True, new=True)
+        parents = index.find(owner.number, prompt.keys[blocks[blocks > 0] - 1])
+        index.continued[parents] = parents != ABSENT
         self.promote(self.dram, prompt, blocks, rows, places)
         self._want_on_disk(rows[blocks < self.disk.admits(prompt.length, owner.namespace.block_tokens)])
         self.counters.stored_tokens += len(rows) * owner.namespace.block_tokens
+        self.counters.stored_bytes += len(rows) * owner.namespace.block_bytes
+        return rows
 
     def promote(self, tier: Tier, prompt: Prompt, blocks: Rows, rows: Rows, places: Places) -> None:
         """Add copies of rows to an arena, unless it got them in the meantime."""
         namespace, new = prompt.owner.namespace, ~tier.holds(rows)
         tier.space.give(places[~new], namespace.block_bytes)
-        self._admit(tier, rows[new], places[new])
+        tier.admit(rows[new], places[new])
         if tier is self.dram:
             self._passing[rows[new]] = blocks[new] >= tier.admits(prompt.length, namespace.block_tokens)
 
     def restore(self, rows: Rows, entries: NDArray[np.void]) -> None:
-        """Take in the disk's catalog, before any other event."""
+        """Take in the disk's catalog, before any other event. Then pin, and `trim`."""
         index = self.index
         index.restore(rows, entries["namespace"], entries["key"])
         self._grow()
-        for column in ("depth", "born", "used", "uses"):
+        for column in ("depth", "born", "used", "uses", "continued"):
             getattr(index, column)[rows] = entries[column]
-        self._admit(self.disk, rows, entries["size"])
-        self._evict_for_room(self.disk, self._victims(self.disk, self.disk.used_bytes - self.disk.capacity))
-
-    def _admit(self, tier: Tier, rows: Rows, where: NDArray[np.int64]) -> None:
-        tier.where[rows] = where
-        tier.rank(rows)
-        self._tally(tier, rows, 1)
-        if tier is self.disk:
-            self._for_disk[rows] = True
+        if entries["ttl"].any():
+            index.ttl[rows], index.has_terms = np.minimum(entries["ttl"], self.terms.max_ttl), True
+        self.disk.admit(rows, entries["size"])
+        self.disk.admitted_bytes, self._for_disk[rows] = 0, True
 
     def _grow(self) -> None:
         size = self.index.size
         if size > len(self._passing):
-            self._passing, self._for_disk = grown(self._passing, size), grown(self._for_disk, size)
+            self._passing, self._for_disk, self._dropped = (
+                grown(column, size) for column in (self._passing, self._for_disk, self._dropped)
+            )
             self.backlog.grow(size)
-            for tier in self._tiers():
-                tier.grow(size)
+        for tier in self._tiers():
+            tier.grow(size)
 
     # Writing behind
 
@@ -235,64 +355,61 @@ class Ledger:
         return rows[np.lexsort((self.index.depth[rows], -self.disk.ranks(rows)))]
 
     def room_on_disk(self, rows: Rows, sizes: NDArray[np.int64]) -> Mask:
-        """Evict to fit records, and say which fit. None pushes out a block that is as high in rank and as recent.
-
-        A block's own prefix is always both, so a prompt's tail cannot push out its head.
-        """
-        disk, index = self.disk, self.index
-        free = disk.capacity - disk.used_bytes
-        fits = sizes <= disk.capacity
-        victims = self._victims(disk, int(sizes[fits].sum()) - free, spare=np.unique(index.used[rows]))
-        ranks, taken = disk.ranks(rows), 0
-        for i in np.flatnonzero(fits).tolist():
-            while free < sizes[i] and taken < len(victims):
-                victim = victims[taken]
-                if disk.heap.rank[victim] >= ranks[i] and index.used[victim] >= index.used[rows[i]]:
-                    break
-                free += disk.where[victim]
-                taken += 1
-            fits[i] = free >= sizes[i]
-            free -= sizes[i] * fits[i]
-        self._evict_for_room(disk, victims[: self._end_of_unit(disk, victims, taken)])
+        """Evict to fit records, within each tenant's quota and then the capacity, and say which fit."""
+        disk, fits = self.disk, np.ones(len(rows), np.bool_)
+        numbers = self.index.namespace[rows]
+        tenants = {self.owners.by_number[number].namespace.tenant for number in set(numbers.tolist())}
+        for tenant in tenants & self.terms.quotas.keys():
+            if (room := self.room(disk, tenant)) < disk.capacity:
+                own = np.isin(numbers, self.owners.numbers(tenant))
+                fits[own], lowest = trade(disk, rows[own], sizes[own], room - disk.tenant_bytes(tenant), tenant)
+                self._evict(disk, lowest, "quota")
+        within = np.flatnonzero(fits)
+        fits[within], lowest = trade(disk, rows[within], sizes[within], disk.capacity - disk.used_bytes)
+        self._evict(disk, lowest, "room")
         return fits
 
     def written(self, rows: Rows, sizes: NDArray[np.int64]) -> None:
-        self._admit(self.disk, rows, sizes)
+        self.disk.admit(rows, sizes)
+        self._for_disk[rows], self._dropped[rows] = True, False
         self.backlog.settle(rows)
 
     def not_written(self, rows: Rows) -> None:
         """Count the blocks as dropped, once. Only another use sends them to the disk again."""
         rows = rows[self.backlog.unwritten[rows]]
         self.counters.dropped_tokens += self.tokens(rows)
-        self._for_disk[rows] = False
+        self._for_disk[rows], self._dropped[rows] = False, True
         self.backlog.settle(rows)
 
     # Removing
 
     def evict(self, rows: Rows, name: str | None) -> Rows:
-        """Remove rows from one tier or all, and return those that were there.
+        """Remove rows from one tier or all, and return those that were there. Named caches keep their last copy.
 
         A block that is evicted from DRAM while it waits for the disk leaves when it is written.
         """
         found = np.zeros(len(rows), np.bool_)
         for tier in self._tiers():
             if name in (None, tier.name) or (name, tier.name) == ("dram", "hbm"):
-                found |= (held := tier.holds(rows))
+                found |= (held := tier.holds(rows) & ~tier.pinned(rows))
                 if name == tier.name == "dram":
                     self._passing[rows[held]] = True
                     held &= ~self.backlog.unwritten[rows]
-                self.drop(tier, rows[held])
+                self.drop(tier, rows[held], "asked")
         if name == "disk":
             found |= self.backlog.unwritten[rows]
             self.backlog.settle(rows)
         return rows[found]
 
     def clear(self, name: bytes) -> int:
-        """Remove a namespace, or all of a model's, by id, from every tier. Return the tokens removed."""
-        owners = [owner for owner in self.owners.by_id.values() if name in owner.names]
+        """Remove a namespace, or a selection of them, by id, from every tier. Return the tokens removed."""
+        return self._retire([owner for owner in self.owners.by_id.values() if name in owner.names], "cleared")
+
+    def _retire(self, owners: list[Owner], cause: str) -> int:
         rows = np.flatnonzero(np.isin(self.index.namespace, [owner.number for owner in owners]))
         tokens = self.tokens(rows)
-        self.evict(rows, None)
+        for tier in self._tiers():
+            self.drop(tier, rows[tier.holds(rows)], cause)
         for owner in owners:
             self.owners.retire(owner)
         return tokens
@@ -303,9 +420,10 @@ class Ledger:
         for tier in self._tiers():
             dead = rows[tier.holds(rows) & ~self._live(tier, rows, now)]
             if len(dead):
-                dead = dead[~self._leased(tier, dead) | (self.sources(dead) == MISS)]
-                tier.expired_blocks += int(np.count_nonzero(~tier.fresh(dead, now)))
-                self.drop(tier, dead)
+                dead = dead[~tier.leased(dead) | (self.sources(dead) == MISS)]
+                fresh, young = tier.fresh(dead, now), tier.young(dead, now)
+                for cause, chosen in (("passed", fresh), ("ttl", young & ~fresh), ("max_age", ~young)):
+                    self.drop(tier, dead[chosen], cause)
 
     def sweep(self, limit: int) -> None:
         """Expire the next rows in turn. Lookups do not rely on this: it only frees the room."""
@@ -313,78 +431,42 @@ class Ledger:
         self._sweep = min(start + limit, self.index.size)
         self.expire(np.flatnonzero(self.index.namespace[start : self._sweep]) + start)
 
-    def drop(self, tier: Tier, rows: Rows) -> None:
-        """Remove rows that the tier holds, at once. Leases on them are no longer intact."""
+    def trim(self) -> None:
+        """Evict what is past a capacity or a quota that has been lowered."""
+        self._evict(self.disk, victims(self.disk, self.disk.used_bytes - self.disk.capacity), "room")
+        for tenant, quotas in self.terms.quotas.items():
+            for tier in self._tiers():
+                if tier.name in quotas:
+                    self._evict(tier, victims(tier, tier.tenant_bytes(tenant) - quotas[tier.name], tenant), "quota")
+
+    def drop(self, tier: Tier, rows: Rows, cause: str) -> None:
+        """Remove rows that the tier holds, at once, for one of CAUSES. Leases on them are no longer intact."""
         if not len(rows):
             return
+        for pool in tier.above:
+            self.drop(pool, rows[pool.holds(rows)], cause)
         if tier is self.dram:
-            for pool in self.hbm.values():
-                self.drop(pool, rows[pool.holds(rows)])
             self.backlog.settle(rows)
         if tier is self.disk:
             self.backlog.delete(rows)
-        else:
-            tier.space.give(tier.where[rows], self.sizes(tier, rows))
-        self._tally(tier, rows, -1)
-        tier.heap.remove(rows)
-        tier.leases[rows] = 0
-        tier.version[rows] += 1
-        self.index.remove(rows[~self.dram.holds(rows) & ~self.disk.holds(rows)])
+        tier.remove(rows, cause)
+        index, rows = self.index, rows[~self.dram.holds(rows) & ~self.disk.holds(rows)]
+        if cause != "cleared":
+            dropped = self._dropped[rows]
+            for reason, some in ((CAUSES[cause], rows[~dropped]), ("dropped", rows[dropped])):
+                if len(some):
+                    self._gone.remember(index.namespace[some], index.key[some], index.used[some], reason)
+        index.remove(rows)
 
-    def _evict_for_room(self, tier: Tier, rows: Rows) -> None:
-        tier.evicted_blocks += len(rows)
-        if tier is self.dram:
+    def _evict(self, tier: Tier, rows: Rows, cause: str) -> None:
+        if tier is self.dram and len(rows):
             self.not_written(rows)
-        self.drop(tier, rows)
-
-    def _victims(self, tier: Tier, size: int, spare: NDArray[np.int64] | None = None) -> Rows:
-        """The first unleased rows that free `size` bytes, to the end of a unit, or all there are.
-
-        Rows whose time of last use is in `spare` are passed over.
-        """
-        if size <= 0:
-            return NO_ROWS
-        limit = size * tier.heap.count // max(1, tier.used_bytes) + tier.unit(BLOCK_TOKENS) + 1
-        while True:
-            rows = tier.heap.lowest(limit)
-            rows = rows[~self._leased(tier, rows)]
-            if spare is not None:
-                rows = rows[~np.isin(self.index.used[rows], spare)]
-            count = int(np.searchsorted(np.cumsum(self.sizes(tier, rows)), size)) + 1
-            count = self._end_of_unit(tier, rows, count)
-            if count < len(rows) or limit >= tier.heap.count:
-                return rows[:count]
-            limit *= 4
-
-    def _end_of_unit(self, tier: Tier, rows: Rows, count: int) -> int:
-        """Extend the first `count` victims over the rest of the last one's unit, as far as it was used together."""
-        depth, rank = self.index.depth, tier.heap.rank
-        while 0 < count < len(rows):
-            last, parent = rows[count - 1], rows[count]
-            unit = tier.unit(int(self.owners.block_tokens[self.index.namespace[last]]))
-            if not depth[last] % unit or rank[parent] != rank[last] or depth[parent] + 1 != depth[last]:
-                break
-            count += 1
-        return count
-
-    def _leased(self, tier: Tier, rows: Rows) -> Mask:
-        leased = tier.leases[rows] > 0
-        for pool in self.hbm.values() if tier is self.dram else ():
-            leased |= pool.leases[rows] > 0
-        return leased
+        self.drop(tier, rows, cause)
 
     # Measuring
 
     def _tiers(self) -> list[Tier]:
         return [*self.hbm.values(), self.dram, self.disk]
 
-    def sizes(self, tier: Tier, rows: Rows) -> NDArray[np.int64]:
-        return tier.where[rows] if tier is self.disk else self.owners.block_bytes[self.index.namespace[rows]]
-
     def tokens(self, rows: Rows) -> int:
         return int(self.owners.block_tokens[self.index.namespace[rows]].sum())
-
-    def _tally(self, tier: Tier, rows: Rows, sign: int) -> None:
-        tier.used_bytes += sign * int(self.sizes(tier, rows).sum())
-        tier.kv_bytes += sign * int(self.sizes(self.dram, rows).sum())
-        tier.tokens += sign * self.tokens(rows)

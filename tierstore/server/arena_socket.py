@@ -1,7 +1,6 @@
 """Serves clients that share the daemon's memory. A connection carries one call at a time, and owns its leases."""
 
 import logging
-import os
 import socket
 import threading
 import time
@@ -11,17 +10,17 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from tierstore.errors import Unavailable
+from tierstore.server.access import Stranger
 from tierstore.server.service import Service
-from tierstore.server.transfer import Batch, Transfer
+from tierstore.server.transfer import STALL_SECONDS, Batch, Transfer
 from tierstore.wire import frames
 from tierstore.wire import tierstore_pb2 as pb
 
 log = logging.getLogger("tierstore")
 
 MAX_CONNECTIONS = 4096
-READ_LEASE_SECONDS = 30.0
 
-_REPLY_FIELD = {"hello": "hello", "flush": "flush", "stats": "stats", "pool": "pool"}
+_REPLY_FIELD = {field.message_type: field.name for field in pb.ArenaReply.DESCRIPTOR.fields}
 
 
 class ArenaServer:
@@ -39,7 +38,9 @@ class ArenaServer:
         listener = socket.socket(socket.AF_UNIX)
         self._listeners.append((listener, path))
         listener.bind(str(path))
-        path.chmod(0o600)
+        # A file's mode cannot name several users, so with any trusted, the check of each peer's ids is the guard.
+        server = self._service.state.config.server
+        path.chmod(0o666 if server.trusted_users or server.trusted_groups else 0o600)
         listener.listen(MAX_CONNECTIONS)
         threading.Thread(target=self._accept, args=(listener,), name="tierstore-accept", daemon=True).start()
 
@@ -50,7 +51,7 @@ class ArenaServer:
             except OSError:
                 time.sleep(0.05)  # Out of descriptors, or closed
                 continue
-            if frames.peer_user(peer) == os.geteuid():
+            if self._service.access.trusts(*frames.peer_ids(peer)):
                 self.adopt(peer)
             else:
                 peer.close()
@@ -61,15 +62,19 @@ class ArenaServer:
                 peer.close()
                 return
             self._peers[peer] = threading.Thread(target=self._serve, args=(peer,), name="tierstore-call", daemon=True)
-            self._peers[peer].start()
+            try:
+                self._peers[peer].start()
+            except RuntimeError:  # Out of threads
+                del self._peers[peer]
+                peer.close()
 
     def _serve(self, peer: socket.socket) -> None:
         try:
             while True:
                 peer.settimeout(None)
                 call = pb.ArenaCall.FromString(frames.receive(peer))
-                frames.send(peer, self._answer(peer, call))
-                if call.HasField("hello"):
+                frames.send(peer, reply := self._answer(peer, call))
+                if reply.HasField("hello"):
                     socket.send_fds(peer, [b"\0"], [self._arena])
         except (OSError, DecodeError):
             pass
@@ -86,16 +91,18 @@ class ArenaServer:
         try:
             if name is None or name == "next":
                 raise ValueError("this daemon does not know that call")
+            if name == "hello" and self._service.access.caller(call.hello.token, trusted=True) is not None:
+                raise Unavailable("a tenant's token gets no shared memory")
             reply = getattr(self._service, name)(getattr(call, name))
         except ValueError as error:
             return pb.ArenaReply(invalid=str(error))
-        except Unavailable as error:
+        except (Unavailable, Stranger) as error:
             return pb.ArenaReply(unavailable=str(error))
         if name in ("load", "store"):
             # A stalled reader loses its lease and gets a miss. A stalled writer may still write, so it keeps its room.
-            peer.settimeout(READ_LEASE_SECONDS if name == "load" else None)
+            peer.settimeout(STALL_SECONDS if name == "load" else None)
             reply = self._transfer(peer, reply)
-        return pb.ArenaReply(**{_REPLY_FIELD.get(name, "result"): reply})
+        return pb.ArenaReply(**{_REPLY_FIELD[reply.DESCRIPTOR]: reply})
 
     def _transfer(self, peer: socket.socket, transfer: Transfer) -> pb.Result:
         with closing(transfer):

@@ -3,11 +3,16 @@
 import os
 import secrets
 import socket
+import ssl
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+import grpc
+
 from tierstore.address import Address, runtime_directory
 from tierstore.config import Config
+from tierstore.config.sections import ServerConfig
 from tierstore.errors import Unavailable
 from tierstore.locks import lock_file
 from tierstore.server.metrics import serve_metrics
@@ -20,35 +25,40 @@ from tierstore.wire.messages import as_dict
 class Daemon:
     """Serves until `close`. Create it under a umask of 077, which is all that guards gRPC's Unix socket."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, read_config: Callable[[], Config] | None = None) -> None:
         self.addresses: list[Address] = []  # With the ports that were chosen, where the config has port 0
         self._notes: list[str] = []
         unix = [address for address in config.server.listen if address.path]
         tcp = [address for address in config.server.listen if not address.path]
+        credentials = _credentials(config.server)
+        trusting = bool(config.server.trusted_users or config.server.trusted_groups)
         with ExitStack() as stack:
             # Over TCP alone, clients on this host still learn of an arena socket, and get shared memory.
             local = unix or [Address(runtime_directory() / f"tcp-{tcp[0].host}-{tcp[0].port or os.getpid()}")]
             for address in local:
-                stack.callback(os.close, _claim(address))
-            self.store = Store(config)
+                stack.callback(os.close, _claim(address, 0o711 if trusting else 0o700))
+            self.store = Store(config, read_config=read_config)
             stack.callback(self.store.close)
             for address in local:
                 self.store.arena_server.listen(address.arena_socket)
             self.store.service.arena_socket = str(local[0].arena_socket)
+            if not config.server.token and (tcp or config.server.http):
+                self.store.service.access.own_token = self._own_token()
+                self.store.service.access.follow(config)
             self._serve_grpc(unix, None, stack)
-            self._serve_grpc(tcp, (config.server.token or self._own_token()) if tcp else None, stack)
+            self._serve_grpc(tcp, credentials, stack)
             if config.server.http:
                 self._serve_http(config.server.http, stack)
             self._stack = stack.pop_all()
 
-    def _serve_grpc(self, addresses: list[Address], token: str | None, stack: ExitStack) -> None:
+    def _serve_grpc(self, addresses: list[Address], tls: grpc.ServerCredentials | None, stack: ExitStack) -> None:
         if addresses:
-            server = make_server(self.store.service, token)
+            server = make_server(self.store.service, trusted=bool(addresses[0].path))
             for address in addresses:
                 try:
                     if not address.path:
                         _probe(address)
-                    port = server.add_insecure_port(str(address))
+                    port = server.add_secure_port(str(address), tls) if tls else server.add_insecure_port(str(address))
                 except (OSError, RuntimeError) as error:
                     raise Unavailable(f"cannot listen on {address}: {error}") from None
                 self.addresses.append(address if address.path else Address(host=address.host, port=port))
@@ -69,7 +79,7 @@ class Daemon:
         if not path.exists() or not path.read_text().strip():
             path.touch(mode=0o600)
             path.write_text(secrets.token_urlsafe(32))
-        self._notes.append(f"token for TCP: in {path}")
+        self._notes.append(f"admin token: in {path}")
         return path.read_text().strip()
 
     def describe(self) -> list[str]:
@@ -79,11 +89,28 @@ class Daemon:
         self._stack.close()
 
 
-def _claim(address: Address) -> int:
+def _credentials(server: ServerConfig) -> grpc.ServerCredentials | None:
+    """Python reads the files first, because gRPC does not say what is wrong with them."""
+    if not (server.tls_cert and server.tls_key):
+        return None
+    context, authority = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), server.tls_client_ca
+    try:
+        context.load_cert_chain(server.tls_cert, server.tls_key, password="")
+        if authority:
+            context.load_verify_locations(authority)
+    except OSError as error:
+        raise ValueError(f"server.tls_*: these must be PEM files, with the certificate's own key: {error}") from None
+    pair = server.tls_key.read_bytes(), server.tls_cert.read_bytes()
+    return grpc.ssl_server_credentials([pair], authority.read_bytes() if authority else None, bool(authority))
+
+
+def _claim(address: Address, directory_mode: int) -> int:
     """Lock a socket's path, and remove what a dead daemon left there. gRPC would take it over from a live one."""
     try:
         lock = Path(f"{address.path}.lock")
-        lock.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for missing in [folder for folder in reversed(lock.parents) if not folder.exists()]:
+            missing.mkdir(exist_ok=True)
+            missing.chmod(directory_mode)
         if (descriptor := lock_file(lock)) is None:
             raise Unavailable(f"a daemon is already listening on {address}")
         for path in filter(None, (address.path, address.arena_socket)):

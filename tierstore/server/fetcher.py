@@ -31,7 +31,8 @@ def fetch(state: State, prompt: Prompt, first: int, count: int) -> Fetched:
         if in_dram.all():
             return Fetched(present)
         wanted = np.flatnonzero(~in_dram[: leading(in_dram | ledger.disk.holds(rows))])
-        places = ledger.reserve(ledger.dram, len(wanted), prompt.owner.namespace.block_bytes)
+        namespace = prompt.owner.namespace
+        places = ledger.reserve(ledger.dram, len(wanted), namespace.block_bytes, namespace.tenant)
         reading = wanted[: len(places)]
         source = Lease(ledger.disk, rows[reading])
         blocks = state.disk_blocks(source.rows, places)
@@ -65,8 +66,8 @@ def _commit(
     if isinstance(outcome, DiskError):
         state.disk_failed("read from", outcome)
         if isinstance(outcome, Damaged):
-            ledger.drop(ledger.disk, rows[intact])
+            ledger.drop(ledger.disk, rows[intact], "corrupt")
     elif sound < len(rows) and intact[sound]:
         ledger.counters.corrupt_blocks += 1
         state.warn("a disk record failed its checksum, and is a miss: see corrupt_blocks in `tierstore stats`")
-        ledger.drop(ledger.disk, rows[sound : sound + 1])
+        ledger.drop(ledger.disk, rows[sound : sound + 1], "corrupt")

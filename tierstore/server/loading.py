@@ -7,11 +7,11 @@ from concurrent.futures import Executor, Future
 
 import numpy as np
 
-from tierstore.core.index import Keys, leading
+from tierstore.core.index import leading
 from tierstore.core.ledger import DISK, HBM, Prompt, Sources
 from tierstore.core.tier import Lease
-from tierstore.keys import Namespace
 from tierstore.server.fetcher import Fetched, fetch
+from tierstore.server.requests import Prefix
 from tierstore.server.state import State
 from tierstore.server.transfer import BATCH_BYTES, ROOM_SECONDS, Batch
 from tierstore.tiers.disk.tier import READERS
@@ -26,18 +26,20 @@ class Loading:
         self,
         state: State,
         readers: Executor,
-        prefix: tuple[Namespace, Keys, int],
+        prefix: Prefix,
         request: pb.LoadRequest,
         wait_seconds: float,
         finish: Callable[[Prompt, Sources], pb.Result],
     ) -> None:
-        namespace, keys, start = prefix
+        namespace, start = prefix.namespace, prefix.start
         self._state, self._readers, self._finish = state, readers, finish
         self._gpu, self._wait_seconds, self._size = request.gpu, wait_seconds, namespace.block_bytes
         with state.change() as ledger:
-            self._prompt = ledger.prompt(namespace, keys)
+            self._prompt = prefix.prompt(ledger)
             sources = ledger.match(self._prompt, start, request.gpu)
-            self._sources = sources[: request.max_blocks] if request.HasField("max_blocks") else sources
+            if request.HasField("max_blocks"):
+                sources = sources[: max(0, ledger.usable(self._prompt, start + request.max_blocks) - start)]
+            self._sources = sources
             self._start, self._end = start, start + len(self._sources)
             ledger.use(self._prompt, self._end)
             self._holds = ledger.hold(ledger.rows(self._prompt, start, self._end))
@@ -45,7 +47,7 @@ class Loading:
         self._ahead: deque[tuple[int, Future[Fetched] | None]] = deque()
         self._lease: Lease | None = None
         # Reading ahead takes room in DRAM, and may have a quarter of it.
-        room = max(1, ledger.dram.capacity // 4 // self._size)
+        room = max(1, ledger.room(ledger.dram, namespace.tenant) // 4 // self._size)
         self._read_blocks = max(1, min(_READ_BYTES // self._size, _READ_BLOCKS, room // 2))
         self._reads_ahead = max(1, min(3 * READERS, room // self._read_blocks))
 
@@ -77,7 +79,7 @@ class Loading:
                 self._release_holds()
                 self._holds = state.ledger.hold(state.ledger.rows(self._prompt, self._at, self._end))
         self.close()
-        served = 0 if self._prompt.owner.retired else self._at - self._start
+        served = 0 if self._prompt.owner.retired else max(0, state.ledger.usable(self._prompt, self._at) - self._start)
         return self._finish(self._prompt, self._sources[:served])
 
     def _confirm(self) -> None:

@@ -24,11 +24,11 @@ class _Stats(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self._read()
         tiers = stats.pop("tiers")
-        for name, value in stats.items():
+        for name, value in ((name, value) for name, value in stats.items() if isinstance(value, int | float)):
             family = _family("tierstore", name, [])
             family.add_metric([], value)
             yield family
-        for name in tiers["dram"]:
+        for name in tiers["dram"].keys() - {"removed_blocks"}:
             family = _family("tierstore_tier", name, ["tier"])
             for tier, values in tiers.items():
                 family.add_metric([tier], values[name])

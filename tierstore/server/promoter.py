@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 
-from tierstore.config import HbmConfig, format_size
+from tierstore.config import format_size
 from tierstore.copy import cuda
 from tierstore.copy.segments import scattered
 from tierstore.core.index import leading
@@ -21,8 +21,8 @@ log = logging.getLogger("tierstore")
 class Promoter:
     """Promotes on one thread, and so on one stream of its own for each GPU. `_making` guards `_pools`."""
 
-    def __init__(self, state: State, config: HbmConfig) -> None:
-        self._state, self._config = state, config
+    def __init__(self, state: State) -> None:
+        self._state = state
         self._pools: dict[str, Pool] = {}
         self._making = threading.Lock()
         self._errands = Errands("tierstore-promote")
@@ -31,7 +31,7 @@ class Promoter:
         """The pool on a GPU, made on first request. None if it cannot be made: DRAM then serves that GPU."""
         with self._making:
             if uuid not in self._pools and (gpu := cuda.find_gpu(uuid)):
-                size = self._config.capacity or int(gpu.memory_bytes * DEFAULT_SHARE)
+                size = self._state.config.hbm.capacity or int(gpu.memory_bytes * DEFAULT_SHARE)
                 try:
                     self._pools[uuid] = Pool.create(gpu, size)
                 except cuda.CudaError as error:
@@ -40,7 +40,7 @@ class Promoter:
                 log.info("HBM pool of %s on GPU %d", format_size(size), gpu.index)
                 self._state.arena.warm(gpu)
                 with self._state.lock:
-                    self._state.ledger.add_gpu(uuid, size, self._config)
+                    self._state.ledger.add_gpu(uuid, size, self._state.config.hbm)
             return self._pools.get(uuid)
 
     def submit(self, prompt: Prompt, uuid: str) -> None:
@@ -53,10 +53,11 @@ class Promoter:
         size, block_tokens = prompt.owner.namespace.block_bytes, prompt.owner.namespace.block_tokens
         with state.change():
             tier, rows = ledger.hbm[uuid], ledger.rows(prompt, 0, prompt.length)
-            rows = rows[: tier.admits(min(leading(ledger.dram.holds(rows)), tier.capacity // size), block_tokens)]
+            most = ledger.room(tier, prompt.owner.namespace.tenant) // size
+            rows = rows[: tier.admits(min(leading(ledger.dram.holds(rows)), most), block_tokens)]
             blocks = np.flatnonzero(~tier.holds(rows))
             head = Lease(tier, rows[tier.holds(rows)])
-            places = ledger.reserve(tier, len(blocks), size)
+            places = ledger.reserve(tier, len(blocks), size, prompt.owner.namespace.tenant)
             head.release()
             if len(places) < len(blocks):
                 blocks = blocks[blocks < tier.admits(int(blocks[len(places)]), block_tokens)]

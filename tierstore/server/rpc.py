@@ -1,7 +1,9 @@
 """Serves gRPC. Bytes travel in the streams, and the daemon copies them to and from its arena."""
 
-import hmac
-from collections.abc import Iterator
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any
@@ -10,13 +12,18 @@ import grpc
 
 from tierstore.core.space import Extents
 from tierstore.errors import Unavailable
+from tierstore.server.access import Denied, Stranger, confine
 from tierstore.server.service import Service
-from tierstore.server.transfer import Batch
+from tierstore.server.transfer import STALL_SECONDS, Batch
 from tierstore.wire import tierstore_pb2 as pb
 from tierstore.wire import tierstore_pb2_grpc as pb_grpc
 from tierstore.wire.messages import CHUNK_BYTES, MAX_MESSAGE_BYTES, checked_chunk, chunk_data, read_namespace
+from tierstore.wire.watchdog import Watchdog
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Tierstore"]
 
 _CALLS_AT_ONCE = 256
+_TENANT_CALLS_AT_ONCE = 64
 _STORE_BATCH_BYTES = 32 << 20  # A stream is slow, so it reserves little at a time.
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # Or a second daemon would silently share the port
@@ -24,61 +31,104 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 30_000),  # A dead or stopped peer's leases return when a ping goes unanswered.
     ("grpc.keepalive_timeout_ms", 20_000),
 ]
+_STATUS: dict[type[Exception], grpc.StatusCode] = {
+    Stranger: grpc.StatusCode.UNAUTHENTICATED,
+    Denied: grpc.StatusCode.PERMISSION_DENIED,
+    ValueError: grpc.StatusCode.INVALID_ARGUMENT,
+    Unavailable: grpc.StatusCode.UNAVAILABLE,
+    ConnectionError: grpc.StatusCode.DATA_LOSS,
+}
 
 
-def make_server(service: Service, token: str | None) -> grpc.Server:
-    """A server that is not yet bound. With a token, every call must carry it."""
-    threads = ThreadPoolExecutor(_CALLS_AT_ONCE, "tierstore-grpc")
-    server = grpc.server(threads, options=_OPTIONS, maximum_concurrent_rpcs=_CALLS_AT_ONCE)
-    pb_grpc.add_TierstoreServicer_to_server(_Servicer(service, token), server)
+def make_server(service: Service, *, trusted: bool) -> grpc.Server:
+    """A server that is not yet bound. Unless its peers are trusted, every call must carry a token."""
+    threads, servicer = ThreadPoolExecutor(_CALLS_AT_ONCE, "tierstore-grpc"), _Servicer(service, trusted)
+    server = grpc.server(threads, None, [_Door(servicer.caller)], _OPTIONS, _CALLS_AT_ONCE)
+    pb_grpc.add_TierstoreServicer_to_server(servicer, server)
     return server
 
 
-def _unary(name: str) -> Any:
-    def method(self: "_Servicer", request: Any, context: Any) -> Any:
-        with self._call(context) as service:
-            return getattr(service, name)(request)
+class _Door(grpc.ServerInterceptor):
+    """Turns a stranger away before gRPC gives a thread to waiting for its request."""
 
-    return method
+    def __init__(self, caller: Callable[[Any], str | None]) -> None:
+        self._caller = caller
+
+    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        try:
+            self._caller(handler_call_details.invocation_metadata)
+        except Stranger as error:
+            reason = str(error)
+            return grpc.stream_stream_rpc_method_handler(lambda _, context: context.abort(_STATUS[Stranger], reason))
+        return continuation(handler_call_details)
 
 
-class _Servicer(pb_grpc.TierstoreServicer):
-    def __init__(self, service: Service, token: str | None) -> None:
-        self._service, self._memory = service, service.state.arena.bytes.data
-        self._authorization = token and f"Bearer {token}".encode()
+class _Servicer:
+    """`_counting` guards the count of each tenant's calls under way."""
+
+    def __init__(self, service: Service, trusted: bool) -> None:
+        self._service, self._memory, self._trusted = service, service.state.arena.bytes.data, trusted
+        self._calls: Counter[str | None] = Counter()
+        self._counting = threading.Lock()
+
+    def caller(self, metadata: Any) -> str | None:
+        token = dict(metadata).get("authorization", "").removeprefix("Bearer ")
+        return self._service.access.caller(token, trusted=self._trusted)
 
     @contextmanager
-    def _call(self, context: Any) -> Iterator[Service]:
-        if self._authorization:
-            given = dict(context.invocation_metadata()).get("authorization", "")
-            if not hmac.compare_digest(given.encode(), self._authorization):
-                context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
+    def _call(self, context: Any) -> Iterator[str | None]:
+        """Give the caller's tenant, and turn an error into a status."""
         try:
-            yield self._service
-        except ValueError as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except Unavailable as error:
-            context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
-        except ConnectionError as error:
-            context.abort(grpc.StatusCode.DATA_LOSS, str(error))
+            tenant = self.caller(context.invocation_metadata())
+            with self._counting:
+                if tenant is not None and self._calls[tenant] >= _TENANT_CALLS_AT_ONCE:
+                    context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the tenant has too many calls under way")
+                self._calls[tenant] += 1
+            try:
+                yield tenant
+            finally:
+                with self._counting:
+                    self._calls[tenant] -= 1
+        except tuple(_STATUS) as error:
+            context.abort(next(code for kind, code in _STATUS.items() if isinstance(error, kind)), str(error))
 
-    Hello, Lookup, Prefetch, Touch = map(_unary, ("hello", "lookup", "prefetch", "touch"))
-    Evict, Clear, ClearModel, Stats = map(_unary, ("evict", "clear", "clear_model", "stats"))
+    def __getattr__(self, method: str) -> Callable[[Any, Any], Any]:
+        """Every call that has no method below is one request to its handler, and one reply."""
+        name = re.sub("(?<=.)([A-Z])", r"_\1", SERVICE.methods_by_name[method].name).lower()
+
+        def unary(request: Any, context: Any) -> Any:
+            with self._call(context) as tenant:
+                confine(tenant, name, request)
+                return getattr(self._service, name)(request)
+
+        return unary
+
+    def Hello(self, request: pb.HelloRequest, context: Any) -> pb.HelloReply:
+        with self._call(context) as tenant:
+            reply = self._service.hello(request)
+            if tenant is not None:
+                reply.tenant, reply.arena_socket = tenant, ""
+            return reply
 
     def Flush(self, request: pb.FlushRequest, context: Any) -> pb.FlushReply:
-        with self._call(context) as service:
-            return service.flush(request, lambda: not context.is_active())
+        with self._call(context) as tenant:
+            confine(tenant, "flush", request)
+            return self._service.flush(request, lambda: not context.is_active())
 
     def Load(self, request: pb.LoadRequest, context: Any) -> Iterator[pb.LoadReply]:
         request.gpu = ""
-        with self._call(context) as service, closing(service.load(request)) as loading:
-            while isinstance(step := loading.next(), Batch):
-                for data in self._chunks(step.extents):
-                    if not loading.intact():  # Send no torn byte, and claim nothing from this batch.
-                        loading.cut()
-                        break
-                    yield pb.LoadReply(chunk=checked_chunk(data))
-            yield pb.LoadReply(result=step)
+        with self._call(context) as tenant, Watchdog(STALL_SECONDS) as watchdog:
+            confine(tenant, "load", request)
+            watchdog.watch(context)
+            with closing(self._service.load(request)) as loading:
+                while isinstance(step := loading.next(), Batch):
+                    for data in self._chunks(step.extents):
+                        if not loading.intact():  # Send no torn byte, and claim nothing from this batch.
+                            loading.cut()
+                            break
+                        watchdog.progress()
+                        yield pb.LoadReply(chunk=checked_chunk(data))
+                yield pb.LoadReply(result=step)
 
     def _chunks(self, extents: Extents) -> Iterator[bytes]:
         parts, room = [], CHUNK_BYTES
@@ -94,13 +144,15 @@ class _Servicer(pb_grpc.TierstoreServicer):
             yield b"".join(parts)
 
     def Store(self, messages: Iterator[pb.StoreMessage], context: Any) -> pb.Result:
-        with self._call(context) as service:
+        with self._call(context) as tenant, Watchdog(STALL_SECONDS) as watchdog:
+            watchdog.watch(context)
             opening = next(messages, pb.StoreMessage())
             if not opening.HasField("header"):
                 raise ValueError("a store must begin with a header")
+            confine(tenant, "store", opening.header)
             prefix = opening.header.prefix
-            size, stream = read_namespace(prefix.namespace).block_bytes, _Incoming(messages)
-            with closing(service.store(opening.header, _STORE_BATCH_BYTES)) as storing:
+            size, stream = read_namespace(prefix.namespace).block_bytes, _Incoming(messages, watchdog.progress)
+            with closing(self._service.store(opening.header, _STORE_BATCH_BYTES)) as storing:
                 while isinstance(step := storing.next(), Batch):
                     stream.skip_to((step.first - prefix.start) * size)
                     for offset, length in step.extents.tolist():
@@ -113,13 +165,14 @@ class _Servicer(pb_grpc.TierstoreServicer):
 class _Incoming:
     """The chunks of a store, as one run of bytes."""
 
-    def __init__(self, messages: Iterator[pb.StoreMessage]) -> None:
-        self._messages, self._rest, self._position = messages, memoryview(b""), 0
+    def __init__(self, messages: Iterator[pb.StoreMessage], progress: Callable[[], None]) -> None:
+        self._messages, self._progress, self._rest, self._position = messages, progress, memoryview(b""), 0
 
     def _take(self, most: int) -> memoryview:
         """Empty only at the end of the stream."""
         while not self._rest and (message := next(self._messages, None)) is not None:
             self._rest = memoryview(chunk_data(message.chunk))
+        self._progress()
         part, self._rest = self._rest[:most], self._rest[most:]
         self._position += len(part)
         return part

@@ -5,142 +5,209 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import closing
-from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
-from tierstore.core.index import ABSENT, Keys
+from tierstore.config import Config
+from tierstore.core.index import ABSENT
 from tierstore.core.ledger import Prompt, Sources
-from tierstore.core.tier import Tier
+from tierstore.core.misses import Miss
+from tierstore.core.owners import selection_id
 from tierstore.errors import Unavailable
-from tierstore.keys import MAX_BLOCKS, TIERS, Namespace, block_keys, count_keys, key_array, model_id
+from tierstore.keys import MAX_BLOCKS, TIERS
+from tierstore.server.access import Access
 from tierstore.server.errands import Errands
 from tierstore.server.loading import Loading
+from tierstore.server.named import NamedCaches
 from tierstore.server.promoter import Promoter
+from tierstore.server.recorder import Recorder
+from tierstore.server.reloading import Reloader
+from tierstore.server.reports import Reports
+from tierstore.server.requests import DEFAULT_WAIT_SECONDS, Prefix, read_prefix, read_selection, read_wait
 from tierstore.server.state import State
 from tierstore.server.storing import Storing
 from tierstore.server.transfer import BATCH_BYTES, Batch
+from tierstore.server.warmer import Warmer
 from tierstore.tiers.disk.directory import Directory
 from tierstore.wire import tierstore_pb2 as pb
 from tierstore.wire.messages import read_namespace
 
-_DEFAULT_WAIT_SECONDS = 4.0
-_MAX_WAIT_SECONDS = 3600.0
-
-
-def _read_prefix(prefix: pb.Prefix) -> tuple[Namespace, Keys, int]:
-    namespace = read_namespace(prefix.namespace)
-    if prefix.tokens and prefix.keys:
-        raise ValueError("a prefix has tokens or keys, not both")
-    keys = block_keys(namespace, list(prefix.tokens)) if prefix.tokens else prefix.keys
-    count_keys(keys, prefix.start)
-    return namespace, key_array(keys), prefix.start
-
-
-def _seconds(value: float) -> float:
-    if not value >= 0:
-        raise ValueError(f"wait_seconds must be 0 or more, not {value}")
-    return min(value, _MAX_WAIT_SECONDS)
+_SWEEP_ROWS = 1 << 15
 
 
 class Service:
-    def __init__(self, state: State, directory: Directory, readers: Executor, promoter: Promoter | None) -> None:
+    """Each call is the attribute of its name in ArenaCall."""
+
+    def __init__(
+        self,
+        state: State,
+        directory: Directory,
+        readers: Executor,
+        promoter: Promoter | None,
+        read_config: Callable[[], Config] | None,
+    ) -> None:
         self.state, self._ledger = state, state.ledger
         self._directory, self._readers, self._promoter = directory, readers, promoter
-        self.tiers = [name for name, on in zip(TIERS, (promoter, True, state.disk), strict=True) if on]
-        self.arena_socket = ""
-        self.prefetches = Errands("tierstore-prefetch")
-        self._boot_id, self._started = secrets.token_hex(16), time.monotonic()
+        self.arena_socket, self._boot_id = "", secrets.token_hex(16)
+        self.access, self.prefetches = Access(state.config), Errands("tierstore-prefetch")
+        self._warmer, self._recorder = Warmer(state, self._prefetch), Recorder(self._boot_id)
+        named = self._named = NamedCaches(state, directory)
+        reports = self._reports = Reports(state, named)
+        self._unmarked = 0  # Clears whose marks are not on disk
+
+        self.create_named, self.list_named = named.create, named.select
+        self.extend_named, self.delete_named = named.extend, named.delete
+        self.stats, self.namespaces, self.record = reports.stats, reports.namespaces, self._recorder.since
+        self.settings = Reloader(state, self.access, self._warmer, read_config).settings
+
+    def tick(self) -> None:
+        """The work that time brings, a few times a second."""
+        self._warmer.beat()
+        self._named.expire()
+        with self.state.change() as ledger:
+            ledger.sweep(_SWEEP_ROWS)
 
     def hello(self, _: pb.HelloRequest) -> pb.HelloReply:
-        return pb.HelloReply(boot_id=self._boot_id, arena_socket=self.arena_socket, tiers=self.tiers)
+        return pb.HelloReply(boot_id=self._boot_id, arena_socket=self.arena_socket, tiers=self.state.tiers)
 
     def pool(self, request: pb.PoolRequest) -> pb.PoolReply:
         pool = self._promoter and self._promoter.pool(request.gpu)
         return pb.PoolReply(ipc_handle=pool.handle, address=pool.address) if pool else pb.PoolReply()
 
-    def lookup(self, prefix: pb.Prefix) -> pb.Result:
-        namespace, keys, start = _read_prefix(prefix)
-        with self.state.lock:
-            prompt = self._ledger.prompt(namespace, keys)
-            return self._result(prompt, self._ledger.match(prompt, start))
+    def lookup(self, message: pb.Prefix) -> pb.Result:
+        return self._look(read_prefix(message))
 
-    def prefetch(self, prefix: pb.Prefix) -> pb.Result:
-        result = self.lookup(prefix)
-        if result.tiers.get("disk"):
-            self.prefetches.submit(self._prefetch, _read_prefix(prefix))
+    def announce(self, message: pb.Prefix) -> pb.Result:
+        return self._look(read_prefix(message), count=True)
+
+    def _look(self, prefix: Prefix, *, count: bool = False) -> pb.Result:
+        began = time.monotonic()
+        with self.state.lock:
+            prompt = prefix.prompt(self._ledger)
+            sources = self._ledger.match(prompt, prefix.start)
+            end = prefix.start + len(sources)
+            miss = self._ledger.explain(prompt, end)
+            if count:
+                self._count(prompt, sources[:0], end, miss)
+        self._reports.timed("lookup", began)
+        return self._result(prompt, sources, miss)
+
+    def prefetch(self, message: pb.Prefix) -> pb.Result:
+        result = self._look(prefix := read_prefix(message))
+        if result.tokens > result.tiers.get("hbm", 0) + result.tiers["dram"]:
+            self._prefetch(prefix)
         return result
 
-    def _prefetch(self, prefix: tuple[Namespace, Keys, int]) -> None:
-        """A load that copies nothing and counts no hit."""
-        request = pb.LoadRequest(max_blocks=min(MAX_BLOCKS, self._ledger.dram.capacity // 2 // prefix[0].block_bytes))
-        loading = Loading(self.state, self._readers, prefix, request, _DEFAULT_WAIT_SECONDS, lambda *_: pb.Result())
-        with closing(loading):
-            while isinstance(loading.next(), Batch):
-                pass
+    def _prefetch(self, prefix: Prefix) -> None:
+        def load() -> None:
+            """It copies nothing and counts no hit."""
+            room = self._ledger.room(self._ledger.dram, prefix.namespace.tenant)
+            request = pb.LoadRequest(max_blocks=min(MAX_BLOCKS, room // 2 // prefix.namespace.block_bytes))
+            loading = Loading(self.state, self._readers, prefix, request, DEFAULT_WAIT_SECONDS, lambda *_: pb.Result())
+            with closing(loading):
+                while isinstance(loading.next(), Batch):
+                    pass
 
-    def touch(self, prefix: pb.Prefix) -> pb.Result:
-        namespace, keys, _ = _read_prefix(prefix)
+        self.prefetches.submit(load)
+
+    def touch(self, message: pb.Prefix) -> pb.Result:
+        prefix = read_prefix(message)
         with self.state.change() as ledger:
-            prompt = ledger.prompt(namespace, keys)
+            prompt = prefix.prompt(ledger)
             sources = ledger.match(prompt)
             ledger.use(prompt, len(sources))
-        return self._result(prompt, sources)
+            return self._result(prompt, sources, ledger.explain(prompt, len(sources)))
+
+    def keep_warm(self, request: pb.KeepWarmRequest) -> pb.Result:
+        prefix = read_prefix(request.prefix)
+        if not request.seconds >= 0:
+            raise ValueError(f"seconds must be 0 or more, not {request.seconds}")
+        with self.state.change() as ledger:
+            prompt = prefix.prompt(ledger)
+            sources = ledger.match(prompt, prefix.start)
+            if request.seconds:
+                ledger.use(prompt, prefix.start + len(sources))
+            self._warmer.keep(prefix, prompt, request.seconds)
+            return self._result(prompt, sources, ledger.explain(prompt, prefix.start + len(sources)))
 
     def load(self, request: pb.LoadRequest) -> Loading:
+        began, prefix = time.monotonic(), read_prefix(request.prefix)
+
         def finish(prompt: Prompt, served: Sources) -> pb.Result:
+            end = prefix.start + len(served)
             with self.state.lock:
-                self._ledger.count_load(prompt, served, len(prompt.keys) - request.prefix.start)
+                miss = self._ledger.explain(prompt, end)
+                if miss and miss.reason == "unavailable" and request.HasField("max_blocks"):
+                    miss = miss if len(served) < request.max_blocks else None  # The caller wanted no more.
+                self._count(prompt, served, end, miss)
             if self._promoter and len(served):
                 self._promoter.submit(prompt, request.gpu)
-            return self._result(prompt, served)
+            self._reports.timed("load", began, TIERS[served.max()] if len(served) else "")
+            return self._result(prompt, served, miss)
 
-        wait = _seconds(request.wait_seconds) or _DEFAULT_WAIT_SECONDS
-        return Loading(self.state, self._readers, _read_prefix(request.prefix), request, wait, finish)
+        return Loading(self.state, self._readers, prefix, request, read_wait(request.wait_seconds), finish)
 
     def store(self, request: pb.StoreRequest, batch_bytes: int = BATCH_BYTES) -> Storing:
-        wait = None if request.no_wait else _seconds(request.wait_seconds) or _DEFAULT_WAIT_SECONDS
-        return Storing(self.state, _read_prefix(request.prefix), wait, batch_bytes)
+        began, wait = time.monotonic(), None if request.no_wait else read_wait(request.wait_seconds)
+        prefix = read_prefix(request.prefix)
+        return Storing(self.state, prefix, wait, batch_bytes, lambda _: self._reports.timed("store", began))
 
-    def _result(self, prompt: Prompt, sources: Sources) -> pb.Result:
+    def _count(self, prompt: Prompt, served: Sources, end: int, miss: Miss | None) -> None:
+        self._ledger.count(prompt, served, end, miss)
+        if prompt.tokens:
+            self._recorder.add(prompt)
+
+    def _result(self, prompt: Prompt, sources: Sources, miss: Miss | None) -> pb.Result:
         tokens = (np.bincount(sources, minlength=len(TIERS)) * prompt.owner.namespace.block_tokens).tolist()
-        return pb.Result(tokens=sum(tokens), tiers={name: tokens[TIERS.index(name)] for name in self.tiers})
+        why: Any = miss and vars(miss)
+        return pb.Result(tokens=sum(tokens), tiers={n: tokens[TIERS.index(n)] for n in self.state.tiers}, miss=why)
 
     def evict(self, request: pb.EvictRequest) -> pb.Result:
-        namespace, keys, start = _read_prefix(request.prefix)
+        prefix, wait = read_prefix(request.prefix), read_wait(request.wait_seconds)
         if request.tier not in ("", *TIERS):
-            raise ValueError(f"tier {request.tier!r} is not one of {', '.join(TIERS)}")
-        wait = _seconds(request.wait_seconds) or _DEFAULT_WAIT_SECONDS
+            raise ValueError(f"tier {request.tier!r:.40} is not one of {', '.join(TIERS)}")
         with self.state.change() as ledger:
-            prompt = ledger.prompt(namespace, keys)
-            ledger.expire(ledger.rows(prompt, start))
-            rows = ledger.rows(prompt, start)
+            prompt = prefix.prompt(ledger)
+            ledger.expire(ledger.rows(prompt, prefix.start))
+            rows = ledger.rows(prompt, prefix.start)
             rows = ledger.evict(rows[rows != ABSENT], request.tier or None)
             if request.tier == "dram":
                 self.state.wait(lambda: not ledger.backlog.unwritten[rows].any(), wait)
                 ledger.expire(rows)
-        return pb.Result(tokens=len(rows) * namespace.block_tokens)
+        return pb.Result(tokens=len(rows) * prefix.namespace.block_tokens)
 
     def clear(self, message: pb.Namespace) -> pb.Result:
         return self._clear(read_namespace(message).id)
 
-    def clear_model(self, model: pb.Model) -> pb.Result:
-        if not model.name:
-            raise ValueError("model must not be empty")
-        return self._clear(model_id(model.name))
+    def clear_selected(self, selection: pb.Selection) -> pb.Result:
+        model, tenant = read_selection(selection)
+        if model == "" or (model is None and tenant is None):
+            raise ValueError("name a model, a tenant or both to clear; a model's name must not be empty")
+        return self._clear(selection_id(model, tenant))
 
     def _clear(self, name: bytes) -> pb.Result:
         with self.state.change() as ledger:
+            known = len(ledger.owners.by_id)
             tokens, now = ledger.clear(name), ledger.now()
+            # Clears of what never existed must not fill the directory with marks.
+            unsure = self._unmarked > 0 or ledger.has_forgotten or not self.state.disk
+            needs_mark = unsure or len(ledger.owners.by_id) < known
+            self._unmarked += needs_mark
         try:
-            self._directory.mark_cleared(name, now)
+            if needs_mark:
+                self._directory.mark_cleared(name, now)
+                with self.state.lock:
+                    self._unmarked -= 1
         except OSError as error:
             raise Unavailable(f"cleared until the next restart only: cannot write to the disk tier: {error}") from None
         return pb.Result(tokens=tokens)
 
     def flush(self, request: pb.FlushRequest, cancelled: Callable[[], bool] = lambda: False) -> pb.FlushReply:
         backlog, ticket, done = self._ledger.backlog, request.ticket, True
-        wait = _seconds(request.wait_seconds) or None
+        wait = read_wait(request.wait_seconds, 0) or None
+        if self.state.config.disk.capacity and not self.state.disk:
+            raise Unavailable(f"nothing reaches the disk tier, which is off: {self.state.off['disk']}")
         with self.state.change() as ledger:
             if ticket > backlog.flushes_asked:
                 raise ValueError(f"ticket {ticket} is not from this daemon")
@@ -152,28 +219,3 @@ class Service:
                 raise Unavailable("the daemon is shutting down")
             dropped = ledger.counters.dropped_tokens
         return pb.FlushReply(done=done, ticket=ticket, dropped_tokens=dropped, boot_id=self._boot_id)
-
-    def stats(self, _: pb.StatsRequest) -> pb.StatsReply:
-        ledger = self._ledger
-        with self.state.lock:
-            parts = {"hbm": list(ledger.hbm.values()), "dram": [ledger.dram], "disk": [ledger.disk]}
-            reply = pb.StatsReply(
-                uptime_seconds=time.monotonic() - self._started,
-                tiers={name: self._tier_stats(name, parts[name]) for name in self.tiers},
-                namespaces=len(ledger.owners.by_id),
-                unwritten_blocks=ledger.backlog.count,
-                **asdict(ledger.counters),
-            )
-        if self.state.disk:
-            reply.tiers["disk"].capacity_bytes = self.state.disk.capacity
-        return reply
-
-    def _tier_stats(self, name: str, parts: list[Tier]) -> pb.TierStats:
-        summed = ("used_bytes", "kv_bytes", "tokens", "evicted_blocks", "expired_blocks")
-        return pb.TierStats(
-            capacity_bytes=sum(tier.capacity for tier in parts),
-            blocks=sum(tier.heap.count for tier in parts),
-            leased_blocks=sum(int(np.count_nonzero(tier.leases)) for tier in parts),
-            hit_tokens=self._ledger.tier_hit_tokens[name],
-            **{field: sum(getattr(tier, field) for tier in parts) for field in summed},
-        )

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tierstore.config import Config
 from tierstore.core.index import Rows
 from tierstore.core.ledger import Ledger
 from tierstore.core.space import Places
-from tierstore.keys import ITEM_BYTES
+from tierstore.keys import ITEM_BYTES, TIERS
 from tierstore.tiers.arena import Arena
 from tierstore.tiers.disk.format import Block, DiskError
 from tierstore.tiers.disk.tier import Disk
@@ -23,14 +24,19 @@ _QUIET_SECONDS = 60.0
 class State:
     """One lock guards the ledger and the fields here. No one copies bytes or does I/O while holding it."""
 
-    def __init__(self, ledger: Ledger, arena: Arena, disk: Disk | None) -> None:
-        self.ledger, self.arena, self.disk = ledger, arena, disk
+    def __init__(self, config: Config, ledger: Ledger, arena: Arena, disk: Disk | None) -> None:
+        self.config, self.ledger, self.arena, self.disk = config, ledger, arena, disk
+        self.off: dict[str, str] = {}  # Why each tier that is off is so
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self.work = threading.Condition(self.lock)  # Wakes only the disk writer
         self.closing = False
         self.reading: set[int] = set()  # Rows that are being read from disk
         self._logged: dict[str, float] = {}
+
+    @property
+    def tiers(self) -> list[str]:
+        return [name for name in TIERS if name not in self.off]
 
     @contextmanager
     def change(self) -> Iterator[Ledger]:

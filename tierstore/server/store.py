@@ -11,7 +11,8 @@ from contextlib import ExitStack
 import numpy as np
 
 from tierstore import host
-from tierstore.config import Config, TierConfig, format_seconds, format_size
+from tierstore.config import Config, format_size
+from tierstore.config.sections import TierConfig
 from tierstore.copy import cuda
 from tierstore.core.ledger import Ledger
 from tierstore.keys import Namespace
@@ -26,11 +27,11 @@ from tierstore.tiers.disk.directory import Directory
 from tierstore.tiers.disk.format import Catalog, DiskError, budget
 from tierstore.tiers.disk.tier import READERS, Disk
 from tierstore.tiers.hbm import DEFAULT_SHARE
+from tierstore.times import format_seconds
 
 log = logging.getLogger("tierstore")
 
 _SWEEP_SECONDS = 0.25
-_SWEEP_ROWS = 1 << 15
 
 
 def steady_clock() -> Callable[[], float]:
@@ -42,7 +43,13 @@ def steady_clock() -> Callable[[], float]:
 class Store:
     """The tiers, the threads that move blocks between them, and the service. It listens nowhere by itself."""
 
-    def __init__(self, config: Config, clock: Callable[[], float] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        clock: Callable[[], float] | None = None,
+        read_config: Callable[[], Config] | None = None,
+    ) -> None:
+        """`read_config` gives the settings for a reload."""
         if config.dram.capacity > host.memory_limit():
             wanted, limit = format_size(config.dram.capacity), format_size(host.memory_limit())
             raise ValueError(f"dram.capacity is {wanted}, but this machine has {limit} of memory")
@@ -58,13 +65,16 @@ class Store:
             finally:
                 disk, catalog = opening.result()
             room = budget(config.disk.capacity) if disk else 0
-            ledger = Ledger((config.dram.capacity, config.dram), (room, config.disk), clock or steady_clock())
+            tiers = (config.dram.capacity, config.dram), (room, config.disk)
+            ledger = Ledger(*tiers, clock or steady_clock(), config.terms)
             if catalog:
                 restore(ledger, catalog, directory)
-            state = self._state = State(ledger, arena.Arena(memory, owner=True), disk)
+            state = self._state = State(config, ledger, arena.Arena(memory, owner=True), disk)
+            state.off = {name: reason for name, reason in self._off.items() if reason}
             state.arena.warm()
-            promoter = None if self._off["hbm"] else Promoter(state, config.hbm)
-            self.service = Service(state, directory, readers, promoter)
+            promoter = None if self._off["hbm"] else Promoter(state)
+            self.service = Service(state, directory, readers, promoter, read_config)
+            ledger.trim()
             self.arena_server = ArenaServer(self.service, memory)
 
             stack.callback(readers.shutdown, cancel_futures=True)
@@ -114,8 +124,7 @@ class Store:
 
     def _sweep(self) -> None:
         while not self._stopped.wait(_SWEEP_SECONDS):
-            with self._state.change() as ledger:
-                ledger.sweep(_SWEEP_ROWS)
+            self.service.tick()
 
     def close(self) -> None:
         """Hang up, write what is unwritten, hottest first, within the deadline, and let go of everything."""
@@ -129,7 +138,7 @@ class Store:
                 with self._state.change():
                     ticket = ledger.flush()
                     ledger.backlog.put_first(ledger.hottest_first(np.flatnonzero(ledger.backlog.unwritten)))
-                    deadline = self._config.server.shutdown_deadline
+                    deadline = self._state.config.server.shutdown_deadline
                     if not self._state.wait(lambda: ledger.backlog.flushes_done >= ticket, min(deadline, 1e6)):
                         log.warning("server.shutdown_deadline passed with %d blocks unwritten", ledger.backlog.count)
 

@@ -1,9 +1,13 @@
 """One store: reserves room for the blocks that are missing, batch by batch, and commits them."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from tierstore.core.index import ABSENT, NO_ROWS, Keys, leading
-from tierstore.keys import Namespace
+from tierstore.core.index import ABSENT, NO_ROWS, leading
+from tierstore.core.ledger import Prompt
+from tierstore.core.space import Places
+from tierstore.server.requests import Prefix
 from tierstore.server.state import State
 from tierstore.server.transfer import ROOM_SECONDS, Batch
 from tierstore.wire import tierstore_pb2 as pb
@@ -15,22 +19,27 @@ class Storing:
     """The store holds every block of its prompt until it ends, so that its tail cannot push out its head."""
 
     def __init__(
-        self, state: State, prefix: tuple[Namespace, Keys, int], wait_seconds: float | None, batch_bytes: int
+        self,
+        state: State,
+        prefix: Prefix,
+        wait_seconds: float | None,
+        batch_bytes: int,
+        finish: Callable[[Prompt], None],
     ) -> None:
         """Without `wait_seconds` the store never waits, and keeps only what DRAM has room for."""
-        namespace, keys, start = prefix
+        namespace, start = prefix.namespace, prefix.start
         self._state, self._wait_seconds, self._size = state, wait_seconds, namespace.block_bytes
-        self.blocks = len(keys)
+        self.blocks, self._finish, self._written = len(prefix.keys), finish, NO_ROWS
         self._batch = max(1, batch_bytes // self._size)
         with state.change() as ledger:
-            self._fit = ledger.dram.capacity // self._size
-            length = len(keys)
+            self._fit = ledger.room(ledger.dram, namespace.tenant) // self._size
+            length = prefix.control.blocks_to_store(self.blocks, namespace.block_tokens)
+            length = ledger.usable(prefix.prompt(ledger), length)
             if not (ledger.has_disk and wait_seconds and self._fit):
                 length = min(length, self._fit + start * ledger.has_disk)
-            tiers = (ledger.dram, ledger.disk) if ledger.has_disk else (ledger.dram,)
-            self._end = max(tier.admits(length, namespace.block_tokens) for tier in tiers)
-            self._prompt = ledger.prompt(namespace, keys, create=self._end > 0)
-            ledger.use(self._prompt, length)
+            self._end = ledger.storable(length, namespace.block_tokens)
+            self._prompt = prefix.prompt(ledger, create=self._end > 0)
+            ledger.use(self._prompt, length, storing=True)
             self._holds = ledger.hold(ledger.rows(self._prompt, 0, length))
         self._at = start
         self._limit = start + self._fit if wait_seconds is None else self._fit  # Blocks from here on wait for the disk
@@ -39,14 +48,26 @@ class Storing:
     def next(self) -> Batch | pb.Result:
         with self._state.change() as ledger:
             if len(self._places):
-                end, places, self._places = self._at + len(self._places), self._places, NO_ROWS
-                ledger.commit(self._prompt, np.arange(self._at, end), places)
-                self._holds += ledger.hold(ledger.rows(self._prompt, self._at, end))
-                self._at = end
+                blocks = np.arange(self._at, self._at + len(self._places))
+                new = ledger.commit(self._prompt, blocks, self._swap_places(NO_ROWS))
+                self._written = np.concatenate([self._written, ledger.index.depth[new]])
+                self._holds += ledger.hold(ledger.rows(self._prompt, self._at, self._at + len(blocks)))
+                self._at += len(blocks)
             if self._reserve():
                 return Batch(self._at, len(self._places), ledger.dram.space.extents(self._places, self._size))
             self.close()
-            return pb.Result(tokens=len(ledger.match(self._prompt)) * self._prompt.owner.namespace.block_tokens)
+            held, block_tokens = len(ledger.match(self._prompt)), self._prompt.owner.namespace.block_tokens
+            self._finish(self._prompt)
+        return pb.Result(tokens=held * block_tokens, written_tokens=int((self._written < held).sum()) * block_tokens)
+
+    def _swap_places(self, places: Places) -> Places:
+        """Room that is reserved counts against the tenant's quota."""
+        old, self._places = self._places, places
+        reserved, tenant = self._state.ledger.dram.reserved_bytes, self._prompt.owner.namespace.tenant
+        reserved[tenant] += (len(places) - len(old)) * self._size
+        if not reserved[tenant]:
+            del reserved[tenant]
+        return old
 
     def _reserve(self) -> bool:
         ledger, count = self._state.ledger, 0
@@ -62,7 +83,8 @@ class Storing:
 
         def reserved() -> bool:
             if not len(self._places):
-                self._places = ledger.reserve(ledger.dram, min(count, self._limit - self._at), self._size)
+                most, tenant = min(count, self._limit - self._at), self._prompt.owner.namespace.tenant
+                self._swap_places(ledger.reserve(ledger.dram, most, self._size, tenant))
             return len(self._places) > 0
 
         return reserved() or self._state.wait(reserved, min(ROOM_SECONDS, self._wait_seconds or 0))
@@ -95,6 +117,5 @@ class Storing:
 
     def close(self) -> None:
         with self._state.change() as ledger:
-            ledger.dram.space.give(self._places, self._size)
-            self._places = NO_ROWS
+            ledger.dram.space.give(self._swap_places(NO_ROWS), self._size)
             self._release_holds()

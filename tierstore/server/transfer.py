@@ -7,6 +7,7 @@ from tierstore.core.space import Extents
 from tierstore.wire import tierstore_pb2 as pb
 
 BATCH_BYTES = 256 << 20
+STALL_SECONDS = 30.0  # After so long without progress, a load or a stream loses its leases
 ROOM_SECONDS = 0.5  # How long to wait for other calls' leases when they fill DRAM
 
 

@@ -64,7 +64,7 @@ class Writer:
     def _take_batch(self) -> Rows:
         ledger, batch, room = self._ledger, dict[int, None](), self._batch_bytes
         while room > 0 and (rows := ledger.backlog.take(_BATCH_BLOCKS - len(batch))) is not None:
-            sizes = np.cumsum(ledger.sizes(ledger.dram, rows))
+            sizes = np.cumsum(ledger.dram.sizes(rows))
             count = min(len(rows), int(np.searchsorted(sizes, room)) + 1)
             if count < len(rows):
                 ledger.backlog.put_first(rows[count:])
@@ -119,8 +119,8 @@ class Writer:
 
     def _change(self, rows: Rows, sizes: np.ndarray) -> Change:
         entries = np.zeros(len(rows), ENTRY)
-        entries["size"] = sizes
-        for column in ("key", "born", "used", "namespace", "depth", "uses"):
+        entries["size"], entries["pinned"] = sizes, self._ledger.disk.pinned(rows)
+        for column in ("key", "born", "used", "namespace", "depth", "ttl", "uses", "continued"):
             entries[column] = getattr(self._ledger.index, column)[rows]
         owners = (self._ledger.owners.by_number[number] for number in np.unique(entries["namespace"]).tolist())
         return Change(rows, entries, {owner.number: (owner.namespace, owner.epoch) for owner in owners})
@@ -131,7 +131,7 @@ class Writer:
         if not (reason := self._disk.why_lost()):
             return True
         with state.change():
-            ledger.drop(ledger.disk, ledger.disk.heap.members())
+            ledger.drop(ledger.disk, ledger.disk.heap.members(), "corrupt")
             ledger.backlog.take_deleted()
             ledger.counters.disk_errors += 1
         try:

@@ -1,13 +1,16 @@
 """Messages on the arena socket: a length, then the bytes."""
 
+import array
 import socket
 import struct
+from contextlib import suppress
 
 from google.protobuf.message import Message
 
 from tierstore.wire.messages import MAX_MESSAGE_BYTES
 
 _LENGTH = struct.Struct("<I")
+_SO_PEERGROUPS = 59
 
 
 def send(peer: socket.socket, message: Message) -> None:
@@ -33,6 +36,10 @@ def _exactly(peer: socket.socket, length: int) -> bytes:
     return b"".join(parts)
 
 
-def peer_user(peer: socket.socket) -> int:
-    """The user id of the process at the other end."""
-    return int(struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1])
+def peer_ids(peer: socket.socket) -> tuple[int, set[int]]:
+    """The user id and the group ids of the process at the other end, as they were when it connected."""
+    _, user, group = struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    groups = {group}
+    with suppress(OSError):  # More groups than Python will fetch
+        groups.update(array.array("I", peer.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)))
+    return user, groups

@@ -29,6 +29,11 @@ class TierstoreStub(object):
                 request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Prefix.SerializeToString,
                 response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
                 )
+        self.Announce = channel.unary_unary(
+                '/tierstore.v1.Tierstore/Announce',
+                request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Prefix.SerializeToString,
+                response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
+                )
         self.Load = channel.unary_stream(
                 '/tierstore.v1.Tierstore/Load',
                 request_serializer=tierstore_dot_wire_dot_tierstore__pb2.LoadRequest.SerializeToString,
@@ -44,6 +49,11 @@ class TierstoreStub(object):
                 request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Prefix.SerializeToString,
                 response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
                 )
+        self.KeepWarm = channel.unary_unary(
+                '/tierstore.v1.Tierstore/KeepWarm',
+                request_serializer=tierstore_dot_wire_dot_tierstore__pb2.KeepWarmRequest.SerializeToString,
+                response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
+                )
         self.Evict = channel.unary_unary(
                 '/tierstore.v1.Tierstore/Evict',
                 request_serializer=tierstore_dot_wire_dot_tierstore__pb2.EvictRequest.SerializeToString,
@@ -54,10 +64,35 @@ class TierstoreStub(object):
                 request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Namespace.SerializeToString,
                 response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
                 )
-        self.ClearModel = channel.unary_unary(
-                '/tierstore.v1.Tierstore/ClearModel',
-                request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Model.SerializeToString,
+        self.ClearSelected = channel.unary_unary(
+                '/tierstore.v1.Tierstore/ClearSelected',
+                request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Selection.SerializeToString,
                 response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
+                )
+        self.Namespaces = channel.unary_unary(
+                '/tierstore.v1.Tierstore/Namespaces',
+                request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Selection.SerializeToString,
+                response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.NamespacesReply.FromString,
+                )
+        self.CreateNamed = channel.unary_unary(
+                '/tierstore.v1.Tierstore/CreateNamed',
+                request_serializer=tierstore_dot_wire_dot_tierstore__pb2.CreateNamedRequest.SerializeToString,
+                response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.NamedReply.FromString,
+                )
+        self.ListNamed = channel.unary_unary(
+                '/tierstore.v1.Tierstore/ListNamed',
+                request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Selection.SerializeToString,
+                response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.NamedReply.FromString,
+                )
+        self.ExtendNamed = channel.unary_unary(
+                '/tierstore.v1.Tierstore/ExtendNamed',
+                request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Name.SerializeToString,
+                response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.NamedReply.FromString,
+                )
+        self.DeleteNamed = channel.unary_unary(
+                '/tierstore.v1.Tierstore/DeleteNamed',
+                request_serializer=tierstore_dot_wire_dot_tierstore__pb2.Name.SerializeToString,
+                response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.NamedReply.FromString,
                 )
         self.Flush = channel.unary_unary(
                 '/tierstore.v1.Tierstore/Flush',
@@ -68,6 +103,16 @@ class TierstoreStub(object):
                 '/tierstore.v1.Tierstore/Stats',
                 request_serializer=tierstore_dot_wire_dot_tierstore__pb2.StatsRequest.SerializeToString,
                 response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.StatsReply.FromString,
+                )
+        self.Record = channel.unary_unary(
+                '/tierstore.v1.Tierstore/Record',
+                request_serializer=tierstore_dot_wire_dot_tierstore__pb2.RecordRequest.SerializeToString,
+                response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.RecordReply.FromString,
+                )
+        self.Settings = channel.unary_unary(
+                '/tierstore.v1.Tierstore/Settings',
+                request_serializer=tierstore_dot_wire_dot_tierstore__pb2.SettingsRequest.SerializeToString,
+                response_deserializer=tierstore_dot_wire_dot_tierstore__pb2.SettingsReply.FromString,
                 )
 
 
@@ -90,6 +135,14 @@ class TierstoreServicer(object):
 
     def Prefetch(self, request, context):
         """As Lookup, and starts to move what is only on disk into DRAM, up to half of DRAM. That counts as a use.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Announce(self, request, context):
+        """As Lookup, and counts the prompt as one request, with its miss. It is for callers that load only what they have
+        found, and then leave out Prefix.prompt_tokens. Any other Load counts by itself.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -118,6 +171,13 @@ class TierstoreServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def KeepWarm(self, request, context):
+        """Has the daemon touch and prefetch the longest cached prefix for a while, at half of its shortest ttl.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Evict(self, request, context):
         """Removes a prompt's blocks from one tier or from all. Returns the tokens removed.
         """
@@ -132,22 +192,72 @@ class TierstoreServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def ClearModel(self, request, context):
-        """As Clear, for every namespace of one model, whatever its revision, adapter, tenant or rank.
+    def ClearSelected(self, request, context):
+        """As Clear, for every namespace of a model, of a tenant, or of both.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Namespaces(self, request, context):
+        """Lists the namespaces that hold data or have been asked for, the busiest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateNamed(self, request, context):
+        """Names a prefix that is held, which then stays until the name expires, across restarts. A name may have one prefix
+        in each of its tenant's namespaces, such as one for each rank. Repeat the call while the reply is `pending`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListNamed(self, request, context):
+        """Lists named caches.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExtendNamed(self, request, context):
+        """Has a named cache expire Name.ttl_seconds from now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteNamed(self, request, context):
+        """Removes a name, and returns what it had. Its blocks go on under their own ttl.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Flush(self, request, context):
-        """Waits until all that is held is on disk.
+        """Admin. Waits until all that is held is on disk.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Stats(self, request, context):
-        """Reports fill and counters. Counters start at zero with the daemon.
+        """Admin. Reports fill and counters. Counters start at zero with the daemon.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Record(self, request, context):
+        """Admin. Returns the requests since an earlier call. The daemon keeps them only while this is called every 10 s.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Settings(self, request, context):
+        """Admin. Returns the settings in force, after reading the config file again if asked to.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -171,6 +281,11 @@ def add_TierstoreServicer_to_server(servicer, server):
                     request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Prefix.FromString,
                     response_serializer=tierstore_dot_wire_dot_tierstore__pb2.Result.SerializeToString,
             ),
+            'Announce': grpc.unary_unary_rpc_method_handler(
+                    servicer.Announce,
+                    request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Prefix.FromString,
+                    response_serializer=tierstore_dot_wire_dot_tierstore__pb2.Result.SerializeToString,
+            ),
             'Load': grpc.unary_stream_rpc_method_handler(
                     servicer.Load,
                     request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.LoadRequest.FromString,
@@ -186,6 +301,11 @@ def add_TierstoreServicer_to_server(servicer, server):
                     request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Prefix.FromString,
                     response_serializer=tierstore_dot_wire_dot_tierstore__pb2.Result.SerializeToString,
             ),
+            'KeepWarm': grpc.unary_unary_rpc_method_handler(
+                    servicer.KeepWarm,
+                    request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.KeepWarmRequest.FromString,
+                    response_serializer=tierstore_dot_wire_dot_tierstore__pb2.Result.SerializeToString,
+            ),
             'Evict': grpc.unary_unary_rpc_method_handler(
                     servicer.Evict,
                     request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.EvictRequest.FromString,
@@ -196,10 +316,35 @@ def add_TierstoreServicer_to_server(servicer, server):
                     request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Namespace.FromString,
                     response_serializer=tierstore_dot_wire_dot_tierstore__pb2.Result.SerializeToString,
             ),
-            'ClearModel': grpc.unary_unary_rpc_method_handler(
-                    servicer.ClearModel,
-                    request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Model.FromString,
+            'ClearSelected': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearSelected,
+                    request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Selection.FromString,
                     response_serializer=tierstore_dot_wire_dot_tierstore__pb2.Result.SerializeToString,
+            ),
+            'Namespaces': grpc.unary_unary_rpc_method_handler(
+                    servicer.Namespaces,
+                    request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Selection.FromString,
+                    response_serializer=tierstore_dot_wire_dot_tierstore__pb2.NamespacesReply.SerializeToString,
+            ),
+            'CreateNamed': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateNamed,
+                    request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.CreateNamedRequest.FromString,
+                    response_serializer=tierstore_dot_wire_dot_tierstore__pb2.NamedReply.SerializeToString,
+            ),
+            'ListNamed': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListNamed,
+                    request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Selection.FromString,
+                    response_serializer=tierstore_dot_wire_dot_tierstore__pb2.NamedReply.SerializeToString,
+            ),
+            'ExtendNamed': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExtendNamed,
+                    request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Name.FromString,
+                    response_serializer=tierstore_dot_wire_dot_tierstore__pb2.NamedReply.SerializeToString,
+            ),
+            'DeleteNamed': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteNamed,
+                    request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.Name.FromString,
+                    response_serializer=tierstore_dot_wire_dot_tierstore__pb2.NamedReply.SerializeToString,
             ),
             'Flush': grpc.unary_unary_rpc_method_handler(
                     servicer.Flush,
@@ -210,6 +355,16 @@ def add_TierstoreServicer_to_server(servicer, server):
                     servicer.Stats,
                     request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.StatsRequest.FromString,
                     response_serializer=tierstore_dot_wire_dot_tierstore__pb2.StatsReply.SerializeToString,
+            ),
+            'Record': grpc.unary_unary_rpc_method_handler(
+                    servicer.Record,
+                    request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.RecordRequest.FromString,
+                    response_serializer=tierstore_dot_wire_dot_tierstore__pb2.RecordReply.SerializeToString,
+            ),
+            'Settings': grpc.unary_unary_rpc_method_handler(
+                    servicer.Settings,
+                    request_deserializer=tierstore_dot_wire_dot_tierstore__pb2.SettingsRequest.FromString,
+                    response_serializer=tierstore_dot_wire_dot_tierstore__pb2.SettingsReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -273,6 +428,23 @@ class Tierstore(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
+    def Announce(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/Announce',
+            tierstore_dot_wire_dot_tierstore__pb2.Prefix.SerializeToString,
+            tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
     def Load(request,
             target,
             options=(),
@@ -324,6 +496,23 @@ class Tierstore(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
+    def KeepWarm(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/KeepWarm',
+            tierstore_dot_wire_dot_tierstore__pb2.KeepWarmRequest.SerializeToString,
+            tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
     def Evict(request,
             target,
             options=(),
@@ -358,7 +547,7 @@ class Tierstore(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def ClearModel(request,
+    def ClearSelected(request,
             target,
             options=(),
             channel_credentials=None,
@@ -368,9 +557,94 @@ class Tierstore(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/ClearModel',
-            tierstore_dot_wire_dot_tierstore__pb2.Model.SerializeToString,
+        return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/ClearSelected',
+            tierstore_dot_wire_dot_tierstore__pb2.Selection.SerializeToString,
             tierstore_dot_wire_dot_tierstore__pb2.Result.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Namespaces(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/Namespaces',
+            tierstore_dot_wire_dot_tierstore__pb2.Selection.SerializeToString,
+            tierstore_dot_wire_dot_tierstore__pb2.NamespacesReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CreateNamed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/CreateNamed',
+            tierstore_dot_wire_dot_tierstore__pb2.CreateNamedRequest.SerializeToString,
+            tierstore_dot_wire_dot_tierstore__pb2.NamedReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListNamed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/ListNamed',
+            tierstore_dot_wire_dot_tierstore__pb2.Selection.SerializeToString,
+            tierstore_dot_wire_dot_tierstore__pb2.NamedReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ExtendNamed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/ExtendNamed',
+            tierstore_dot_wire_dot_tierstore__pb2.Name.SerializeToString,
+            tierstore_dot_wire_dot_tierstore__pb2.NamedReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DeleteNamed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/DeleteNamed',
+            tierstore_dot_wire_dot_tierstore__pb2.Name.SerializeToString,
+            tierstore_dot_wire_dot_tierstore__pb2.NamedReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -405,5 +679,39 @@ class Tierstore(object):
         return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/Stats',
             tierstore_dot_wire_dot_tierstore__pb2.StatsRequest.SerializeToString,
             tierstore_dot_wire_dot_tierstore__pb2.StatsReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Record(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/Record',
+            tierstore_dot_wire_dot_tierstore__pb2.RecordRequest.SerializeToString,
+            tierstore_dot_wire_dot_tierstore__pb2.RecordReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Settings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tierstore.v1.Tierstore/Settings',
+            tierstore_dot_wire_dot_tierstore__pb2.SettingsRequest.SerializeToString,
+            tierstore_dot_wire_dot_tierstore__pb2.SettingsReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

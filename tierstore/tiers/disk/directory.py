@@ -1,4 +1,4 @@
-"""The store's directory: its lock, its format version, and the marks that clears leave."""
+"""The store's directory: its lock, its format version, the marks that clears leave, and the named caches."""
 
 import os
 import re
@@ -19,6 +19,7 @@ class Directory:
         self.path = path
         self.data = path / "blocks.mdb"
         self._marks = path / "cleared"
+        self._named = path / "named"
         self._marking = threading.Lock()
 
     def lock(self) -> int:
@@ -40,7 +41,8 @@ class Directory:
         if self._version() > VERSION:
             raise DiskError(f"{self.path} is in format {self._version()}, which needs a newer tierstore")
         (self.path / f"format-{VERSION}").touch(mode=0o600)
-        self._marks.mkdir(mode=0o700, exist_ok=True)
+        for folder in (self._marks, self._named):
+            folder.mkdir(mode=0o700, exist_ok=True)
 
     def set_aside(self) -> Path:
         """Keep the last damaged file for inspection, and make way for a new one."""
@@ -66,11 +68,7 @@ class Directory:
                 mark.touch(mode=0o600)
             elif earlier[-1] < mark:
                 earlier[-1].rename(mark)
-            descriptor = os.open(self._marks, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            _sync(self._marks)
 
     def keep_marks(self, names: set[bytes]) -> None:
         """Remove all other marks, which have no records left to void."""
@@ -78,3 +76,26 @@ class Directory:
         for mark in self._marks.iterdir():
             if mark.stem not in kept:
                 mark.unlink()
+
+    def named(self) -> dict[str, bytes]:
+        return {file.name: file.read_bytes() for file in self._named.iterdir()}
+
+    def save_named(self, name: str, data: bytes | None) -> None:
+        """Replace a file whole, or remove it. Durable on return."""
+        if data is None:
+            (self._named / name).unlink(missing_ok=True)
+        else:
+            draft = self._named / "draft"
+            draft.touch(mode=0o600)
+            draft.write_bytes(data)
+            _sync(draft)
+            draft.replace(self._named / name)
+        _sync(self._named)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

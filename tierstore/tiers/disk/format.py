@@ -22,10 +22,13 @@ ENTRY = np.dtype(
         ("namespace", "<u4"),  # 0 in an empty entry
         ("depth", "<u4"),
         ("size", "<u4"),
-        ("uses", "<u4"),
+        ("ttl", "<f4"),
+        ("uses", "<u2"),
+        ("continued", "?"),
+        ("pinned", "?"),
     ]
 )
-PAGE_ENTRIES = 63  # With its checksum, a page of the catalog fits in one of LMDB's
+PAGE_ENTRIES = 59  # With its checksum, a page of the catalog fits in one of LMDB's
 
 
 def footprint(length: int) -> int:

@@ -139,9 +139,9 @@ class Worker:
         return catalog
 
     def _shrink(self, catalog: Catalog) -> None:
-        """An LMDB file never shrinks, so copy the most recently used records to a new one."""
+        """An LMDB file never shrinks, so copy named caches and the most recently used records to a new one."""
         entries, smaller = catalog.entries, self._file.with_name("shrinking.tmp")
-        order = np.lexsort((entries["depth"], -entries["used"]))
+        order = np.lexsort((entries["depth"], -entries["used"], ~entries["pinned"]))
         kept = order[np.cumsum(entries["size"][order], dtype=np.int64) <= budget(self._capacity)]
         kept = np.sort(kept)  # By row, so that each page of the catalog is written about once
         batches = np.cumsum(entries["size"][kept], dtype=np.int64) // (64 << 20)

@@ -1,0 +1,72 @@
+"""Chooses the blocks that a tier gives up for room. It changes nothing."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierstore.core.index import NO_ROWS, Mask, Rows
+from tierstore.core.tier import Tier
+from tierstore.keys import BLOCK_TOKENS
+
+
+def victims(tier: Tier, size: int, tenant: str | None = None, spare: NDArray[np.int64] | None = None) -> Rows:
+    """The first rows, of one tenant's or of all, that free `size` bytes, to the end of a unit, or all there are.
+
+    Rows that are leased or pinned are passed over, and so are those whose time of last use is in `spare`.
+    """
+    if size <= 0:
+        return NO_ROWS
+    limit = size * tier.heap.count // max(1, tier.used_bytes) + tier.unit(BLOCK_TOKENS) + 1
+    while True:
+        rows = tier.heap.lowest(limit) if tenant is None else _lowest_of(tier, tenant, limit)
+        last_try = len(rows) < limit
+        rows = rows[~tier.leased(rows) & ~tier.pinned(rows)]
+        if spare is not None:
+            rows = rows[~np.isin(tier.index.used[rows], spare)]
+        count = int(np.searchsorted(np.cumsum(tier.sizes(rows)), size)) + 1
+        count = _end_of_unit(tier, rows, count)
+        if count < len(rows) or last_try:
+            return rows[:count]
+        limit *= 4
+
+
+def _lowest_of(tier: Tier, tenant: str, limit: int) -> Rows:
+    """As `Heap.lowest`, among one tenant's rows."""
+    rows = tier.heap.members()
+    rows = rows[np.isin(tier.index.namespace[rows], tier.owners.numbers(tenant))]
+    if len(rows) > limit:
+        ranks = tier.heap.rank[rows]
+        rows = rows[ranks <= np.partition(ranks, limit)[limit]]
+    return rows[np.lexsort((-tier.index.depth[rows].astype(np.int64), tier.heap.rank[rows]))][:limit]
+
+
+def trade(tier: Tier, rows: Rows, sizes: NDArray[np.int64], free: int, tenant: str | None = None) -> tuple[Mask, Rows]:
+    """Which new rows fit, and the victims for them. None pushes out a block that is as high in rank and as recent.
+
+    A block's own prefix is always both, so a prompt's tail cannot push out its head.
+    """
+    used, ranks, fits, taken = tier.index.used, tier.ranks(rows), sizes <= tier.capacity, 0
+    if sizes.sum() <= free:
+        return fits, NO_ROWS
+    lowest = victims(tier, int(sizes[fits].sum()) - free, tenant, spare=np.unique(used[rows]))
+    for i in np.flatnonzero(fits).tolist():
+        while free < sizes[i] and taken < len(lowest):
+            victim = lowest[taken]
+            if tier.heap.rank[victim] >= ranks[i] and used[victim] >= used[rows[i]]:
+                break
+            free += tier.where[victim]
+            taken += 1
+        fits[i] = free >= sizes[i]
+        free -= sizes[i] * fits[i]
+    return fits, lowest[: _end_of_unit(tier, lowest, taken)]
+
+
+def _end_of_unit(tier: Tier, rows: Rows, count: int) -> int:
+    """Extend the first `count` victims over the rest of the last one's unit, as far as it was used together."""
+    depth, rank = tier.index.depth, tier.heap.rank
+    while 0 < count < len(rows):
+        last, parent = rows[count - 1], rows[count]
+        unit = tier.unit(int(tier.owners.block_tokens[tier.index.namespace[last]]))
+        if not depth[last] % unit or rank[parent] != rank[last] or depth[parent] + 1 != depth[last]:
+            break
+        count += 1
+    return count
