@@ -138,7 +138,8 @@ def test_another_image_under_the_same_tokens_misses(daemon, model):
         reply = server.post("/v1/chat/completions", body | {"max_tokens": 4, "temperature": 0, "logprobs": True}).json()
         return reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"][0]["logprobs"]
 
-    with Server(connector(daemon.address), "--chat-template", folder / "chat_template.jinja", model=folder) as server:
+    flags = ["--chat-template", folder / "chat_template.jinja", "--model-impl", "transformers"]  # Needs no torchvision
+    with Server(connector(daemon.address), *flags, model=folder) as server:
         cold, reference = ask("red"), ask("red")
         server.forget()
         assert (cold[0], reference[0], ask("blue")[0]) == (0, 192, 0)
