@@ -80,6 +80,10 @@ def model_id(model: str) -> bytes:
 
 def token_ids(tokens: Any) -> NDArray[np.uint32]:
     """Check one prompt's tokens, and return them as a contiguous array."""
+    from tierstore import hashing  # It brings in numba, which the light commands do without.
+
+    if isinstance(tokens, list) and (ids := hashing.list_as_array(tokens)) is not None:
+        return ids
     if isinstance(tokens, list | tuple | range):
         try:
             return np.frombuffer(array.array("I", tokens), np.uint32)
@@ -113,15 +117,11 @@ def block_keys(namespace: Namespace, tokens: Tokens) -> bytes:
 
     The key of a span of 1,024 tokens is that of its last block.
     """
+    from tierstore import hashing
+
     ids = token_ids(tokens)
     check_block_count(len(ids) // namespace.block_tokens)
-    data, step = ids.tobytes(), 4 * namespace.block_tokens
-    rolling = hashlib.sha256(namespace.id)
-    keys = []
-    for end in range(step, len(data) + 1, step):
-        rolling.update(data[end - step : end])
-        keys.append(rolling.digest())
-    return b"".join(keys)
+    return hashing.rolling_sha256(namespace.id, ids, namespace.block_tokens)
 
 
 def check_block_count(count: int) -> None:

@@ -3,6 +3,7 @@
 numba's cache notices a change only in the file that defines a function: after editing this one, delete __pycache__.
 """
 
+import ctypes
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -58,3 +59,19 @@ def fetch_add(_: Any, address: Any, amount: Any) -> Any:
         return builder.atomic_rmw("add", builder.inttoptr(args[0], ir.IntType(64).as_pointer()), args[1], "seq_cst")
 
     return types.int64(types.int64, types.int64), emit
+
+
+def address_of(function: Any) -> int:
+    """Of a ctypes function. It differs in each process, so a compiled loop takes it as an argument."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@intrinsic
+def call(_: Any, address: Any, first: Any, second: Any, third: Any) -> Any:
+    """Call a C function of up to three pointers or integers. It ignores the arguments that it does not have."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(64)
+        return builder.call(builder.inttoptr(args[0], ir.FunctionType(word, [word] * 3).as_pointer()), args[1:])
+
+    return types.int64(types.int64, types.int64, types.int64, types.int64), emit

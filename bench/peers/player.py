@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.peers.work import CHUNK_TOKENS, Work
+from bench.peers.work import Work
 
 _SET_PARENT_DEATH_SIGNAL = 1
 die_with_parent = partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
@@ -97,7 +97,7 @@ class Player:
 
     def chunk_keys(self) -> list[str]:
         """For stores that know nothing of tokens: a rolling SHA-256, by the quickest way in the standard library."""
-        data, step = array.array("I", self.tokens).tobytes(), 4 * CHUNK_TOKENS
+        data, step = array.array("I", self.tokens).tobytes(), 4 * self.work.chunk
         rolling, keys = hashlib.sha256(), []
         for start in range(0, len(data), step):
             rolling.update(data[start : start + step])

@@ -70,9 +70,9 @@ def dram(rounds: int) -> Iterator[Figures]:
 
 def lookup(rounds: int) -> Iterator[Figures]:
     entries = {US: _TENSOR, "LMCache": ("lmcache.LMCache", {})} | _MOONCAKE | _VALKEY
-    for work in (Work(TINY, 32 << 10), Work(TINY, 128 << 10)):
+    for work in (Work(TINY, tokens << 10, chunk=chunk) for chunk in (64, 256) for tokens in (32, 128)):
         for _, rates in _play(work, entries, ["lookup"], 10 * rounds):
-            path, peer = f"lookup, {work.tokens >> 10}k tokens", _over_best_peer(rates)
+            path, peer = f"lookup, {work.tokens >> 10}k tokens, peers in units of {work.chunk}", _over_best_peer(rates)
             yield Figures(path, "ms", _milliseconds(work, rates), {"best peer": peer}, "2× the best peer", peer >= 2)
 
 

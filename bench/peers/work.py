@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from bench.peers import real_kv
 
 PAGE_TOKENS = 16
-CHUNK_TOKENS = 256  # The peers' unit, as in LMCache's defaults. It gives them a quarter of tierstore's keys.
 
 LLAMA_8B, SMOLLM2, TINY = (32, 8, 128), (30, 3, 64), (1, 1, 16)
 
@@ -22,6 +21,7 @@ class Work:
     model: tuple[int, int, int]  # Layers, KV heads, head width
     tokens: int
     disk: bool = False
+    chunk: int = 256  # Tokens for each of a peer's keys: LMCache's default, and four times tierstore's
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """The lower level of the client: the caller's own block keys, and lists of memory segments."""
 
+from tierstore import hashing
 from tierstore.client.connection import Connection
 from tierstore.client.results import Hit, Miss, NamedCache, Usage, named_caches
 from tierstore.control import NO_CONTROL, Control, Time
@@ -28,6 +29,7 @@ class Blocks:
         self._tiers = ["dram"]
         self._hit(pb.Prefix(), pb.Result())
         cpu.warm()
+        hashing.warm()
 
     def lookup(self, keys: bytes, start: int = 0, *, prompt_tokens: int = 0) -> Hit:
         """The run of held blocks from `start`. Changes nothing."""

@@ -55,6 +55,8 @@ class _Door(grpc.ServerInterceptor):
         self._caller = caller
 
     def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        if handler_call_details.method.startswith("/grpc.health.v1.Health/"):  # Probes have no token.
+            return continuation(handler_call_details)
         try:
             self._caller(handler_call_details.invocation_metadata)
         except Stranger as error:

@@ -12,7 +12,7 @@ from lmcache.integration.vllm import vllm_multi_process_adapter as adapter
 from lmcache.v1.multiprocess.token_codec import pack_token_ids
 
 from bench.peers.player import Player, free_port, uncache, wait_until
-from bench.peers.work import CHUNK_TOKENS, PAGE_TOKENS, Work, files_under
+from bench.peers.work import PAGE_TOKENS, Work, files_under
 
 
 class LMCache(Player):
@@ -25,6 +25,7 @@ class LMCache(Player):
         port, mode = free_port(), f"{copier}_driven"
         options = ["--host", "127.0.0.1", "--port", port, "--supported-transfer-mode", mode, "--disable-observability"]
         options += ["--l1-size-gb", work.capacity / 2**30, "--no-l1-use-lazy", "--eviction-policy", "LRU"]
+        options += ["--chunk-size", work.chunk]
         if tcp:
             options += ["--transport", "grpc"]
         elif copier == "engine":
@@ -83,7 +84,7 @@ class LMCache(Player):
     def chill(self) -> None:
         def written() -> bool:
             files = [file for file in files_under(self.directory) if file.suffix == ".data"]
-            return len(files) == self.work.tokens // CHUNK_TOKENS
+            return len(files) == self.work.tokens // self.work.chunk
 
         wait_until(written)
         uncache(files_under(self.directory))

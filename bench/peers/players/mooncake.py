@@ -9,7 +9,7 @@ import numpy as np
 from mooncake.store import MooncakeDistributedStore
 
 from bench.peers.player import Player, free_port, uncache, wait_until
-from bench.peers.work import CHUNK_TOKENS, Work, files_under
+from bench.peers.work import Work, files_under
 
 _PROGRAMS = Path(mooncake.__file__).parent
 
@@ -20,7 +20,7 @@ class Mooncake(Player):
     def __init__(self, work: Work, directory: Path, tcp: bool = False) -> None:
         super().__init__(work, directory)
         master, daemon, offload = free_port(), free_port(), f"--enable_offload={work.disk}".lower()
-        chunks = work.tokens // CHUNK_TOKENS
+        chunks = work.tokens // work.chunk
         self._segment = f"127.0.0.1:{free_port()}"
         self.serve(
             [
@@ -62,7 +62,7 @@ class Mooncake(Player):
         self._places = [chunk.ctypes.data for chunk in memory], [chunk.nbytes for chunk in memory]
 
     def store(self) -> int:
-        return self._writer.batch_put_from(self.chunk_keys(), *self._places).count(0) * CHUNK_TOKENS
+        return self._writer.batch_put_from(self.chunk_keys(), *self._places).count(0) * self.work.chunk
 
     def lookup(self) -> int:
         return self._held(self.chunk_keys())
@@ -75,10 +75,10 @@ class Mooncake(Player):
         return min(self._held(keys), self._get(keys))
 
     def _held(self, keys: list[str]) -> int:
-        return self._store.batch_is_exist(keys).count(1) * CHUNK_TOKENS
+        return self._store.batch_is_exist(keys).count(1) * self.work.chunk
 
     def _get(self, keys: list[str]) -> int:
-        return self._store.batch_get_into(keys, *self._places).count(self._places[1][0]) * CHUNK_TOKENS
+        return self._store.batch_get_into(keys, *self._places).count(self._places[1][0]) * self.work.chunk
 
     def forget(self) -> None:
         self._store.remove_all(True)
