@@ -34,7 +34,7 @@ lint: $(READY)
 $(READY): setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q "$(TORCH)"
-	$(BIN)/pip install -q -e ".[dev,transformers$$($(BIN)/python -W ignore -c '$(CUDA_EXTRA)')]"
+	$(BIN)/pip install -q -e ".[dev,valkey,transformers$$($(BIN)/python -W ignore -c '$(CUDA_EXTRA)')]"
 	touch $@
 
 test-engines: test-vllm test-sglang

@@ -12,7 +12,7 @@ SMALL = {"hbm": {"capacity": 0}, "dram": {"capacity": "64MiB"}, "disk": {"capaci
 
 def settings(**sections):
     """A small store's settings, with these keys changed."""
-    return {name: SMALL.get(name, {}) | sections.get(name, {}) for name in {*SMALL, *sections}}
+    return sections | {name: section | sections.get(name, {}) for name, section in SMALL.items()}
 
 
 @pytest.fixture(autouse=True)

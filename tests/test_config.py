@@ -104,3 +104,20 @@ def test_the_default_address_is_private_or_refused(monkeypatch, tmp_path):
         runtime_directory()
     monkeypatch.setenv("TIERSTORE_ADDRESS", "[::1]:7311")
     assert load_config().server.listen == [Address(host="[::1]", port=7311)]
+
+
+def test_variables_override_the_file_and_a_bad_one_is_named():
+    variables = {
+        "TIERSTORE_PROFILE": "openai",
+        "TIERSTORE_DRAM_TTL": "90",
+        "TIERSTORE_DISK_GRANULARITY": "128",
+        "TIERSTORE_SERVER_TRUSTED_USERS": "7,8",
+        "TIERSTORE_SERVICE_HOST": "set by Kubernetes",
+    }
+    config = load_config({"dram": {"ttl": 5, "policy": "lfu"}, "prices": {"read": 0.3}}, variables)
+    assert (config.dram.ttl, config.dram.policy, config.disk.granularity) == (90, "lfu", 128)
+    assert (config.server.trusted_users, config.control.step, config.prices.read) == ([7, 8], 128, 0.3)
+    with pytest.raises(ValueError, match=r'^TIERSTORE_DRAM_TLL: dram.tll: .* "ttl"'):
+        load_config(None, {"TIERSTORE_DRAM_TLL": "1h"})
+    with pytest.raises(ValueError, match='did you mean "anthropic"'):
+        load_config({"profile": "Antropic"})

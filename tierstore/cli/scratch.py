@@ -59,7 +59,7 @@ class ScratchDaemon:
         with self.process.stdout or open(os.devnull) as output:
             for line in output:
                 self.banner.append(line.strip())
-                if line.startswith("ready"):
+                if "ready, listening" in line:
                     return self
         self.stop()
         raise Unavailable(f"the daemon did not start: {''.join(self.log.read_text().strip().splitlines()[-1:])}")
