@@ -15,11 +15,10 @@ from tierstore.config import Config
 from tierstore.config.sections import ServerConfig
 from tierstore.errors import Unavailable
 from tierstore.locks import lock_file
-from tierstore.server.metrics import serve_metrics
+from tierstore.server.health import add_standard_services
 from tierstore.server.rpc import make_server
 from tierstore.server.store import Store
-from tierstore.wire import tierstore_pb2 as pb
-from tierstore.wire.messages import as_dict
+from tierstore.server.web import WebServer
 
 
 class Daemon:
@@ -54,6 +53,7 @@ class Daemon:
     def _serve_grpc(self, addresses: list[Address], tls: grpc.ServerCredentials | None, stack: ExitStack) -> None:
         if addresses:
             server = make_server(self.store.service, trusted=bool(addresses[0].path))
+            add_standard_services(server, self.store.service.state)
             for address in addresses:
                 try:
                     if not address.path:
@@ -67,11 +67,12 @@ class Daemon:
 
     def _serve_http(self, address: Address, stack: ExitStack) -> None:
         try:
-            port, stop = serve_metrics(address, lambda: as_dict(self.store.service.stats(pb.StatsRequest())))
+            server = WebServer(address, self.store.service)
         except OSError as error:
             raise Unavailable(f"cannot serve server.http on {address}: {error}") from None
-        stack.callback(stop)
-        self._notes.append(f"metrics: http://{address.host}:{port}/metrics")
+        stack.callback(server.close)
+        root = f"http://{address.host}:{server.socket.getsockname()[1]}/"
+        self._notes += [f"metrics: {root}metrics", f"dashboard: {root}"]
 
     def _own_token(self) -> str:
         """A token for the daemon's owner, kept so that clients can go on using it after a restart."""
