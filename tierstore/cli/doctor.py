@@ -5,12 +5,11 @@ import platform
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from importlib import metadata
-from pathlib import Path
 from typing import Any, Literal
 
 from tierstore import host
-from tierstore.client.client import connect
-from tierstore.config import Config, format_size, load_config
+from tierstore.cli.options import Target, read_config
+from tierstore.config import Config, format_size
 from tierstore.copy import cuda
 from tierstore.errors import Unavailable
 
@@ -23,9 +22,9 @@ class Finding:
     fix: str = ""
 
 
-def examine(file: Path | None) -> dict[str, Any]:
-    config = load_config(file)
-    findings = [_memory(config), _disk(config), *_gpu(), *_engines(), _daemon(config)]
+def examine(daemon: Target) -> dict[str, Any]:
+    config = read_config(daemon.config)
+    findings = [_memory(config), _disk(config), *_gpu(), *_engines(), _daemon(daemon)]
     system = f"Linux {platform.release()}, Python {platform.python_version()}, {host.cores()} cores"
     findings.insert(0, Finding("system", "ok", system))
     return {"ok": all(found.status != "problem" for found in findings), "checks": list(map(asdict, findings))}
@@ -93,10 +92,10 @@ def _engines() -> Iterator[Finding]:
             yield Finding(name, "missing", "not in this environment", f"to use it, pip install {name}")
 
 
-def _daemon(config: Config) -> Finding:
-    address = config.server.listen[0]
+def _daemon(daemon: Target) -> Finding:
+    address, _ = daemon.find()
     try:
-        with connect(str(address), token=config.server.token, timeout=2) as client:
+        with daemon.connect(timeout=2) as client:
             tiers = ", ".join(client.stats()["tiers"])
             return Finding("daemon", "ok", f"at {address}, by {client.transport}, with {tiers}")
     except Unavailable as error:

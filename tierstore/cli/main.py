@@ -1,37 +1,28 @@
 """The commands. Each imports what it needs when it runs, so that the light ones start quickly."""
 
-import json
-import os
 import sys
-from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tierstore.cli import check as check_command
+from tierstore.cli import steering
+from tierstore.cli.options import ConfigFile, Json, Target, read_config, report, with_daemon
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False)
 config_app = typer.Typer(rich_markup_mode=None)
-app.add_typer(config_app, name="config", help="Work with config files.")
+app.add_typer(config_app, name="config", help="Check a config file, or show the settings in force.")
 
+app.add_typer(steering.app)
 app.add_typer(check_command.app)
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A TOML config file.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
 Directory = Annotated[
     Path | None, typer.Option("--dir", help="Where to put the temporary disk tier. By default the user's cache.")
 ]
-
-
-def _report(result: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:
-    if as_json:
-        print(json.dumps(result, indent=2))
-    else:
-        show(result)
 
 
 @app.callback(invoke_without_command=True)
@@ -46,14 +37,10 @@ def root(
 
 @app.command()
 def serve(config: ConfigFile = None) -> None:
-    """Run the daemon. SIGTERM or Ctrl-C flushes it to disk and stops it."""
-    from tierstore.config import load_config
-
-    read = partial(load_config, config and config.absolute(), os.environ)
-    settings = read()
+    """Run the daemon. SIGHUP reloads its settings. SIGTERM or Ctrl-C flushes it to disk and stops it."""
     from tierstore.cli import serve
 
-    serve.run(settings, read)
+    serve.run(partial(read_config, config and config.expanduser().absolute()))
 
 
 @app.command()
@@ -68,7 +55,7 @@ def demo(
     from tierstore.cli import demo
 
     result = demo.run(model, tokens, device, directory)
-    _report(result, as_json, demo.show)
+    report(result, as_json, demo.show)
     if not all(run["same_output"] for run in result["runs"]):
         raise ValueError("an output differs from the cold one")
 
@@ -92,45 +79,63 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure each tier's latency and bandwidth, beside this machine's own limits."""
-    from tierstore.cli.bench import plan, report, run
+    from tierstore.cli.bench import plan, run
+    from tierstore.cli.bench import report as results
 
     cases = plan.cases(model or [], shape or [], dtype, tokens)
     if plot:
-        report.check_plot_path(plot)
+        results.check_plot_path(plot)
     result = run.run(cases, plan.tiers(tiers), samples, device, directory)
-    _report(result, as_json, report.show)
+    report(result, as_json, results.show)
     if plot:
-        report.plot(result, plot)
+        results.plot(result, plot)
 
 
 @app.command()
+@with_daemon
 def stats(
-    address: Annotated[str | None, typer.Option(help='"unix:PATH" or "HOST:PORT".')] = None,
-    token: Annotated[str | None, typer.Option(help="For TCP. By default $TIERSTORE_TOKEN.")] = None,
-    config: ConfigFile = None,
+    daemon: Target,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
+    interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between updates.")] = 2,
     as_json: Json = False,
 ) -> None:
-    """Show what a running daemon holds, and its counters."""
+    """Show what a running daemon holds, how often it hits, and why it misses."""
     from tierstore.cli import stats
 
-    _report(stats.read(address, token, config), as_json, stats.show)
+    with daemon.connect() as client:
+        if watch:
+            stats.watch(client, interval, as_json)
+        else:
+            report(client.stats(), as_json, partial(stats.show, client))
 
 
 @config_app.command()
 def check(file: Path, as_json: Json = False) -> None:
-    """Check a config file, and show the settings that it gives."""
+    """Check a config file, and show the settings that it and the TIERSTORE_* variables give."""
+    from tierstore.cli import settings
+    from tierstore.config import plain
+
+    report(plain(read_config(file)), as_json, settings.show_summary)
+
+
+@config_app.command()
+@with_daemon
+def show(daemon: Target, as_json: Json = False) -> None:
+    """Print the running daemon's settings as a config file, without its secrets."""
     from tierstore.cli import settings
 
-    _report(settings.check(file), as_json, settings.show)
+    values, origin = settings.in_force(daemon)
+    report(values, as_json, lambda _: print(settings.commented(values, origin), end=""))
 
 
 @app.command()
-def doctor(config: ConfigFile = None, as_json: Json = False) -> None:
+@with_daemon
+def doctor(daemon: Target, as_json: Json = False) -> None:
     """Say what this machine offers, what is missing, and how to fix it."""
     from tierstore.cli import doctor
 
-    result = doctor.examine(config)
-    _report(result, as_json, doctor.show)
+    result = doctor.examine(daemon)
+    report(result, as_json, doctor.show)
     if not result["ok"]:
         raise typer.Exit(1)
 
