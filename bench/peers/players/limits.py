@@ -1,6 +1,7 @@
 """The hardware's limits: the same bytes moved with no store around them."""
 
 import ctypes
+import mmap
 import os
 import sys
 import threading
@@ -43,17 +44,19 @@ class Memcpy(Player):
 
 
 class BareDisk(Player):
-    """Each core reads its share of one plain file, and checks, decodes and copies it with tierstore's own routines."""
+    """Two threads a core read one plain file by O_DIRECT, and check, decode and copy it with tierstore's routines."""
 
     def __init__(self, work: Work, directory: Path) -> None:
         super().__init__(work, directory)
         self._kv, self._file = np.zeros(work.shape, np.uint16), directory / "records"
-        self._threads, self._count = ThreadPoolExecutor(host.cores()), work.tokens // BLOCK_TOKENS
+        self._threads, self._count = ThreadPoolExecutor(2 * host.cores()), work.tokens // BLOCK_TOKENS
         self._size, self._identity = work.bytes // self._count, record.Identity(b"", 0, b"")
         run = self._kv.strides[2] * BLOCK_TOKENS
         pages = self._kv.ctypes.data + run * np.arange(self._count)[:, None]
         self._segments = Segments.of(pages, np.arange(2 * len(self._kv)) * self._kv.strides[1], run)
-        self._scratch = np.ones((host.cores(), 2, record.bound(self._size)), np.uint8)
+        room = _paged(record.bound(self._size))
+        memory = np.ones(4 * host.cores() * room + mmap.PAGESIZE, np.uint8)
+        self._scratch = memory[-memory.ctypes.data % mmap.PAGESIZE :][: -mmap.PAGESIZE + len(memory)].reshape(-1, 2, room)
         self.use(self._kv)
 
     def _move(self, i: int, block: np.ndarray, *, load: bool) -> None:
@@ -61,32 +64,37 @@ class BareDisk(Player):
 
     def store(self) -> int:
         packed, block = self._scratch[0, 0], self._scratch[0, 1, : self._size]
-        self._offsets = [0]
+        self._places = []
         with self._file.open("wb") as stream:
             for i in range(self._count):
                 self._move(i, block, load=False)
-                self._offsets.append(self._offsets[-1] + stream.write(record.pack(self._identity, block, 2, packed)))
+                length = len(record.pack(self._identity, block, 2, packed))
+                self._places.append((stream.tell(), length))
+                stream.write(packed[: _paged(length)])
         return self.work.tokens
 
     def load(self) -> int:
-        def read(share: np.ndarray, scratch: np.ndarray) -> int:
-            with self._file.open("rb", buffering=0) as stream:
-                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
-                stream.seek(self._offsets[share[0]])
-                for i in share.tolist():
-                    packed, block = scratch[0, : self._offsets[i + 1] - self._offsets[i]], scratch[1, : self._size]
-                    stream.readinto(packed)
-                    record.unpack(self._identity, packed, block)
-                    self._move(i, block, load=True)
-            return len(share) * BLOCK_TOKENS
+        descriptor, blocks = os.open(self._file, os.O_RDONLY | os.O_DIRECT), enumerate(self._places)
 
-        return sum(self._threads.map(read, np.array_split(np.arange(self._count), host.cores()), self._scratch))
+        def read(scratch: np.ndarray) -> None:
+            for i, (offset, length) in blocks:
+                os.preadv(descriptor, [scratch[0, : _paged(length)]], offset)
+                record.unpack(self._identity, scratch[0, :length], scratch[1, : self._size])
+                self._move(i, scratch[1], load=True)
+
+        list(self._threads.map(read, self._scratch))
+        os.close(descriptor)
+        return self.work.tokens
 
     def chill(self) -> None:
         uncache([self._file])
 
     def payload_bytes(self) -> int:
-        return self._offsets[-1]
+        return sum(length for _, length in self._places)
+
+
+def _paged(size: int) -> int:
+    return size + -size % mmap.PAGESIZE
 
 
 class BareGrpc(Player):

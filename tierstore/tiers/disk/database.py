@@ -3,7 +3,7 @@
 import json
 import mmap
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,12 @@ from numpy.typing import NDArray
 from tierstore.keys import Namespace
 from tierstore.tiers.arena import madvise
 from tierstore.tiers.codec import Bytes
+from tierstore.tiers.disk.direct import DirectFile, Place, place_of
 from tierstore.tiers.disk.format import ENTRY, PAGE_ENTRIES, PIECE_BYTES, Catalog, Change
 
 _ROW = struct.Struct(">I")
 _PIECE = struct.Struct(">IH")
+_PLACE = struct.Struct("<QI")
 
 
 def _sealed(key: bytes, data: bytes) -> bytes:
@@ -43,15 +45,18 @@ class Database:
             map_size=2 * max(capacity, size) + (1 << 30),  # Even a delete fails in a full map.
             readonly=not writable,
             mode=0o600,
-            max_dbs=3,
+            max_dbs=4,
             lib_version=0,
         )
-        self._pieces, self._catalog, self._namespaces = (
-            self._env.open_db(name, create=writable) for name in (b"pieces", b"catalog", b"namespaces")
+        self._pieces, self._places, self._catalog, self._namespaces = (
+            self._env.open_db(name, create=writable) for name in (b"pieces", b"places", b"catalog", b"namespaces")
         )
+        self._page_bytes = self._env.stat()["psize"]
+        self._direct = DirectFile(file, self._page_bytes)
 
     def close(self) -> None:
         self._env.close()
+        self._direct.close()
 
     def unmap_pages(self) -> None:
         """Leave what was read to the page cache. Mapped, it would count as this process's memory and be slow to go."""
@@ -65,23 +70,33 @@ class Database:
         self._env.reader_check()
 
     def read(self, row: int, out: Bytes) -> Bytes:
-        """Join a record's pieces in `out`, and return as much as there is. The record's checksum is the judge."""
-        at = 0
-        with self._env.begin(self._pieces, buffers=True) as txn:
-            for piece in self._each_piece(txn, row):
-                if at + len(piece) > len(out):
-                    break
-                out[at : at + len(piece)] = np.frombuffer(piece, np.uint8)
-                at += len(piece)
-        return out[:at]
+        """As `read_many`, for one record, into `out`."""
+        (record,) = self.read_many([row], len(out), lambda size: np.empty(size, np.uint8))
+        out[: len(record)] = record
+        return out[: len(record)]
 
-    def _each_piece(self, txn: Any, row: int) -> Iterator[memoryview]:
-        number = 0
-        while (piece := txn.get(_PIECE.pack(row, number), db=self._pieces)) is not None:
+    def read_many(self, rows: list[int], most: int, take: Callable[[int], Bytes]) -> list[Bytes]:
+        """As much as there is of each record, up to `most` bytes, in memory from `take`. Its checksum is the judge."""
+        with self._env.begin(buffers=True) as txn:  # No page is reused while this lasts.
+            places = [self._places_of(txn, row, most) for row in rows]
+            records = self._direct.read(places, take)
+            for i, (row, own, record) in enumerate(zip(rows, places, records, strict=True)):
+                if len(record) == len(own) * PIECE_BYTES:  # The rest, if any, is in the tree's own pages.
+                    rest = self._each_piece(txn, row, len(own), most - len(record))
+                    records[i] = np.frombuffer(b"".join([record.data, *rest]), np.uint8)
+        return records
+
+    def _places_of(self, txn: Any, row: int, most: int) -> list[Place]:
+        key = _ROW.pack(row)
+        places = list(_PLACE.iter_unpack(_unsealed(key, txn.get(key, b"", db=self._places)) or b""))
+        return places if sum(length for _, length in places) <= most else []
+
+    def _each_piece(self, txn: Any, row: int, number: int, most: int) -> Iterator[memoryview]:
+        while (piece := txn.get(_PIECE.pack(row, number), db=self._pieces)) is not None and len(piece) <= most:
             yield piece
             if len(piece) < PIECE_BYTES:
                 break
-            number += 1
+            number, most = number + 1, most - len(piece)
 
     def remove(self, rows: NDArray[np.int64]) -> None:
         """Delete records. Even with none this commits, which lets LMDB reuse what the last transaction freed."""
@@ -101,14 +116,25 @@ class Database:
                     txn.put(key, value, db=self._namespaces)
             for row, record in zip(change.rows.tolist(), records, strict=False):
                 self._delete_pieces(txn, row)
-                for number, start in enumerate(range(0, len(record), PIECE_BYTES)):
-                    txn.put(_PIECE.pack(row, number), record[start : start + PIECE_BYTES].data, db=self._pieces)
+                self._put_pieces(txn, row, record)
             self._edit_catalog(txn, change.rows, change.entries)
+
+    def _put_pieces(self, txn: Any, row: int, record: Bytes) -> None:
+        places = list[Place]()
+        for number, start in enumerate(range(0, len(record), PIECE_BYTES)):
+            key = _PIECE.pack(row, number)
+            txn.put(key, record[start : start + PIECE_BYTES].data, db=self._pieces)
+            if len(places) == number and len(record) > self._page_bytes:
+                places += filter(None, [place_of(txn.get(key, db=self._pieces), self._page_bytes)])
+        if places:
+            key = _ROW.pack(row)
+            txn.put(key, _sealed(key, b"".join(_PLACE.pack(*place) for place in places)), db=self._places)
 
     def _delete_pieces(self, txn: Any, row: int) -> None:
         number = 0
         while txn.delete(_PIECE.pack(row, number), db=self._pieces):
             number += 1
+        txn.delete(_ROW.pack(row), db=self._places)
 
     def _edit_catalog(self, txn: Any, rows: NDArray[np.int64], entries: NDArray[np.void]) -> None:
         order = np.argsort(rows, kind="stable")

@@ -10,9 +10,9 @@ from tierstore.tiers.record import Identity
 
 VERSION = 1
 
-_PAGE_BYTES, _PAGE_HEADER_BYTES = 4096, 16
+_PAGE_BYTES, PAGE_HEADER_BYTES = 4096, 16
 # Pieces of one size reuse each other's room. With LMDB's header, one is exactly 64 pages.
-PIECE_BYTES = 64 * _PAGE_BYTES - _PAGE_HEADER_BYTES
+PIECE_BYTES = 64 * _PAGE_BYTES - PAGE_HEADER_BYTES
 
 ENTRY = np.dtype(
     [
@@ -32,12 +32,12 @@ PAGE_ENTRIES = 59  # With its checksum, a page of the catalog fits in one of LMD
 
 
 def footprint(length: int) -> int:
-    """The room that a record takes in the file, with its share of the tree and the catalog."""
+    """The room that a record takes in the file, with its share of the tree, the places and the catalog."""
     pieces = -(-length // PIECE_BYTES)
-    stored = length + pieces * _PAGE_HEADER_BYTES
+    stored = length + pieces * PAGE_HEADER_BYTES
     # Short values live in the tree's own pages, which may be half full.
     paged = 2 * stored if stored < _PAGE_BYTES // 2 else stored + -stored % _PAGE_BYTES
-    return paged + 48 * pieces + ENTRY.itemsize
+    return paged + 48 * pieces + 48 * (pieces + 1) * (length > _PAGE_BYTES) + ENTRY.itemsize
 
 
 def budget(capacity: int) -> int:
@@ -67,6 +67,10 @@ class Block:
     identity: Identity
     item_bytes: int
     extents: list[list[int]]
+
+    @property
+    def size(self) -> int:
+        return sum(length for _, length in self.extents)
 
 
 class DiskError(Exception):

@@ -15,7 +15,7 @@ from tierstore.tiers.disk.process import Process
 
 log = logging.getLogger("tierstore")
 
-READERS = min(host.cores(), 8)
+READERS = min(host.cores(), 8) + 2  # Two more than can decode, so that the device is never idle
 _DAMAGE_LIMIT = 3
 
 

@@ -83,11 +83,11 @@ class Worker:
 
     def read(self, blocks: list[Block]) -> int:
         """Decode records into the arena, and return how many were sound before the first that was not."""
-        for done, block in enumerate(blocks):
+        most = record.bound(max(block.size for block in blocks))
+        records = self.database.read_many([block.row for block in blocks], most, self._records.take)
+        for done, (block, packed) in enumerate(zip(blocks, records, strict=True)):
             parts = self._parts(block)
-            size = sum(map(len, parts))
-            whole = parts[0] if len(parts) == 1 else self._joined.take(size)
-            packed = self.database.read(block.row, self._records.take(record.bound(size)))
+            whole = parts[0] if len(parts) == 1 else self._joined.take(block.size)
             try:
                 record.unpack(block.identity, packed, whole)
             except ValueError:
@@ -98,7 +98,7 @@ class Worker:
 
     def encode(self, blocks: list[Block]) -> list[int]:
         """Make records from the arena and keep them for `write`. Return the room that each needs."""
-        sizes = [sum(length for _, length in block.extents) for block in blocks]
+        sizes = [block.size for block in blocks]
         room, self._encoded = self._records.take(sum(map(record.bound, sizes))), []
         for block, size in zip(blocks, sizes, strict=True):
             parts = self._parts(block)
