@@ -47,19 +47,19 @@ def fetch(state: State, prompt: Prompt, first: int, count: int) -> Fetched:
         return Fetched(lease, no_room=len(places) < len(wanted) and len(lease.rows) == wanted[len(places)])
 
 
-def _read(state: State, blocks: list[Block]) -> int | DiskError:
+def _read(state: State, blocks: list[Block]) -> tuple[int, int] | DiskError:
     try:
-        return state.disk.read(blocks) if state.disk and blocks else 0
+        return state.disk.read(blocks) if state.disk and blocks else (0, 0)
     except DiskError as error:
         return error
 
 
 def _commit(
-    state: State, prompt: Prompt, blocks: Rows, source: Lease, places: Places, outcome: int | DiskError
+    state: State, prompt: Prompt, blocks: Rows, source: Lease, places: Places, outcome: tuple[int, int] | DiskError
 ) -> None:
     ledger, rows, intact = state.ledger, source.rows, source.intact()
     source.release()
-    sound = 0 if isinstance(outcome, DiskError) else outcome
+    sound, room = (0, 0) if isinstance(outcome, DiskError) else outcome
     good = intact & (np.arange(len(rows)) < sound)
     ledger.promote(ledger.dram, prompt, blocks[good], rows[good], places[good])
     ledger.dram.space.give(places[~good], prompt.owner.namespace.block_bytes)
@@ -69,5 +69,7 @@ def _commit(
             ledger.drop(ledger.disk, rows[intact], "corrupt")
     elif sound < len(rows) and intact[sound]:
         ledger.counters.corrupt_blocks += 1
+        if state.disk and room != ledger.disk.where[rows[sound]]:
+            state.disk.lost_record = True
         state.warn("a disk record failed its checksum, and is a miss: see corrupt_blocks in `tierstore stats`")
         ledger.drop(ledger.disk, rows[sound : sound + 1], "corrupt")

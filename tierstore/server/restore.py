@@ -1,5 +1,6 @@
 """Fills the ledger from the disk's catalog when the daemon starts."""
 
+import logging
 from contextlib import suppress
 
 import numpy as np
@@ -8,6 +9,8 @@ from tierstore.core.ledger import Ledger
 from tierstore.core.owners import Owner
 from tierstore.tiers.disk.directory import Directory
 from tierstore.tiers.disk.format import Catalog
+
+log = logging.getLogger("tierstore")
 
 
 def restore(ledger: Ledger, catalog: Catalog, directory: Directory) -> None:
@@ -20,12 +23,13 @@ def restore(ledger: Ledger, catalog: Catalog, directory: Directory) -> None:
             ledger.owners.add(owner)
     ledger.owners.last_number = max([int(entries["namespace"].max(initial=0)), *catalog.namespaces])
     epochs = (owner.epoch for owner in latest.values())
-    ledger.resume_at(max([int(entries["used"].max(initial=0)), *cleared.values(), *epochs]))
+    ledger.resume_at(max([int(entries["used"].max(initial=0)), *epochs]))
 
     valid = np.isin(entries["namespace"], list(ledger.owners.by_number))
     ledger.backlog.delete(np.concatenate([catalog.lost, catalog.rows[~valid]]))
     ledger.restore(catalog.rows[valid], entries[valid])
-    if len(catalog.lost):
+    if len(catalog.lost) or not np.isin(entries["namespace"], list(catalog.namespaces)).all():
         ledger.counters.disk_errors += 1
+        log.error("part of the disk tier's catalog failed its checksum, and the records that it lists are lost")
     with suppress(OSError):  # A spare mark does no harm.
-        directory.keep_marks({name for owner in latest.values() for name in owner.names})
+        directory.keep_marks({name for owner in latest.values() for name in owner.names}, ledger.now())

@@ -45,8 +45,8 @@ def audit(path: Path, on_progress: Callable[[Audit], None] = lambda _: None) -> 
     directory = Directory(path)
     if not path.is_dir() or not directory.data.exists():
         raise ValueError(f"{path} is not the directory of a disk tier: it has no {directory.data.name}")
-    if directory._version() > VERSION:
-        raise ValueError(f"{path} is in format {directory._version()}, which needs a newer tierstore")
+    if directory.version() > VERSION:
+        raise ValueError(f"{path} is in format {directory.version()}, which needs a newer tierstore")
     with ExitStack() as stack:
         try:
             with suppress(FileNotFoundError):  # A copy of the store may lack it.

@@ -17,7 +17,7 @@ from tierstore.keys import Namespace
 from tierstore.tiers.arena import madvise
 from tierstore.tiers.codec import Bytes
 from tierstore.tiers.disk.direct import DirectFile, Place, place_of
-from tierstore.tiers.disk.format import ENTRY, PAGE_ENTRIES, PIECE_BYTES, Catalog, Change
+from tierstore.tiers.disk.format import ENTRY, PAGE_ENTRIES, PIECE_BYTES, Catalog, Change, Damaged
 
 _ROW = struct.Struct(">I")
 _PIECE = struct.Struct(">IH")
@@ -48,8 +48,11 @@ class Database:
             max_dbs=4,
             lib_version=0,
         )
+        # Each takes one transaction to make. One that is missing later has been lost to damage.
+        names = (b"pieces", b"places", b"catalog", b"namespaces")
+        new = writable and self._env.info()["last_txnid"] < len(names)
         self._pieces, self._places, self._catalog, self._namespaces = (
-            self._env.open_db(name, create=writable) for name in (b"pieces", b"places", b"catalog", b"namespaces")
+            self._env.open_db(name, create=new) for name in names
         )
         self._page_bytes = self._env.stat()["psize"]
         self._direct = DirectFile(file, self._page_bytes)
@@ -158,6 +161,8 @@ class Database:
                     tables += table
                 elif len(key) == _ROW.size:
                     damaged.append(_ROW.unpack(key)[0])
+            if len(pages) + len(damaged) != txn.stat(self._catalog)["entries"] or pages != sorted(set(pages)):
+                raise Damaged("its catalog has pages missing or out of order")
             for key, value in txn.cursor(self._namespaces):
                 if text := _unsealed(key, value):
                     fields = json.loads(text)

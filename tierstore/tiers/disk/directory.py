@@ -9,6 +9,7 @@ from tierstore.errors import Unavailable
 from tierstore.locks import lock_file
 from tierstore.tiers.disk.format import VERSION, DiskError
 
+UNDATED = (1 << 63) - 1  # For a clear while the tier is off: the records may be ahead of the clock. A start dates it.
 _WAIT_FOR_CHILDREN_SECONDS = 2.0  # The disk processes of a killed daemon hold the lock for a moment longer.
 
 
@@ -33,13 +34,13 @@ class Directory:
             raise Unavailable(f"another tierstore is using {self.path}: stop it, or set another disk.path")
         return descriptor
 
-    def _version(self) -> int:
+    def version(self) -> int:
         matches = (re.fullmatch(r"format-(\d+)", name) for name in os.listdir(self.path))
         return max((int(match[1]) for match in matches if match), default=VERSION)
 
     def check_version(self) -> None:
-        if self._version() > VERSION:
-            raise DiskError(f"{self.path} is in format {self._version()}, which needs a newer tierstore")
+        if self.version() > VERSION:
+            raise DiskError(f"{self.path} is in format {self.version()}, which needs a newer tierstore")
         (self.path / f"format-{VERSION}").touch(mode=0o600)
         for folder in (self._marks, self._named):
             folder.mkdir(mode=0o700, exist_ok=True)
@@ -59,7 +60,7 @@ class Directory:
 
     def mark_cleared(self, name: bytes, time: int) -> None:
         """Durable on return. It needs no disk process, and is done even while the tier is off."""
-        if not os.path.exists(self._marks) or self._version() > VERSION:
+        if not os.path.exists(self._marks) or self.version() > VERSION:
             return
         with self._marking:
             earlier = sorted(self._marks.glob(f"{name.hex()}.*"))
@@ -70,12 +71,14 @@ class Directory:
                 earlier[-1].rename(mark)
             _sync(self._marks)
 
-    def keep_marks(self, names: set[bytes]) -> None:
-        """Remove all other marks, which have no records left to void."""
+    def keep_marks(self, names: set[bytes], now: int) -> None:
+        """Remove all other marks, which have no records left to void. None that stays may void a later store."""
         kept = {name.hex() for name in names}
-        for mark in self._marks.iterdir():
+        for mark in list(self._marks.iterdir()):
             if mark.stem not in kept:
                 mark.unlink()
+            elif (present := mark.with_suffix(f".{now:020}")) < mark:
+                mark.replace(present)
 
     def named(self) -> dict[str, bytes]:
         return {file.name: file.read_bytes() for file in self._named.iterdir()}

@@ -48,7 +48,8 @@ class Process:
         self._start = lambda: _Child(arguments, descriptors, channels)
         self._child: _Child | None = None
         self._closed = False
-        self.damage = 0  # Times since `stop` that LMDB has crashed on its file, or refused it
+        self.crashes = 0  # Since `stop`
+        self.refusal: str | None = None  # What LMDB has found wrong with its file since `stop`
         self._lock = threading.Lock()
 
     def call(self, method: str, *arguments: Any, seconds: float | None = STALL_SECONDS) -> Any:
@@ -65,12 +66,13 @@ class Process:
             child.kill()
             status = child.process.returncode
             damaged = -status in _FAULTS  # A kill from outside says nothing about the file.
-            self.damage += damaged and child.blamed.acquire(blocking=False)  # Once, however many calls it failed
+            self.crashes += damaged and child.blamed.acquire(blocking=False)  # Once, however many calls it failed
             raise (Damaged if damaged else DiskError)(f"the disk process died with status {status}") from None
         finally:
             child.idle.put(channel)
+        if isinstance(reply, Damaged):
+            self.refusal = str(reply)
         if isinstance(reply, DiskError):
-            self.damage += isinstance(reply, Damaged)
             raise reply
         return reply
 
@@ -88,7 +90,7 @@ class Process:
     def stop(self, *, for_good: bool = False) -> None:
         with self._lock:
             self._closed |= for_good
-            self.damage = 0
+            self.crashes, self.refusal = 0, None
             if self._child:
                 self._child.kill()
                 self._child = None

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from tierstore import host
 from tierstore.tiers.disk.directory import Directory
-from tierstore.tiers.disk.format import Block, Catalog, Change, Damaged, DiskError
+from tierstore.tiers.disk.format import Block, Catalog, Change, Damaged, DiskError, budget
 from tierstore.tiers.disk.process import Process
 
 log = logging.getLogger("tierstore")
 
 READERS = min(host.cores(), 8) + 2  # Two more than can decode, so that the device is never idle
-_DAMAGE_LIMIT = 3
+_CRASH_LIMIT = 3
 
 
 class Disk:
@@ -31,6 +31,8 @@ class Disk:
         arguments = [str(directory.data), str(capacity), str(arena)]
         self._reader = Process(["reader", *arguments], self._inherited, READERS)
         self._writer = Process(["writer", *arguments], self._inherited, 1)
+        self.lost_record = False  # A record that the books hold was missing from the file, or of another length
+        self.replacements = 0
 
     def open(self) -> Catalog:
         """What the disk holds. The first start compiles the codec, so that goes on in the background."""
@@ -49,15 +51,24 @@ class Disk:
             self._reader.call("warm")
 
     def why_lost(self) -> str | None:
-        """None while the store is worth keeping."""
-        if self._reader.damage + self._writer.damage >= _DAMAGE_LIMIT:
-            return "LMDB keeps failing on its file"
-        return None if os.path.exists(self.directory.data) else "its file was deleted"
+        """None while the store is worth keeping. A damaged tree is not: LMDB cannot mend it, and writes spread it."""
+        if not os.path.exists(self.directory.data):
+            return "its file was deleted"
+        if self._reader.crashes + self._writer.crashes >= _CRASH_LIMIT:
+            return "LMDB keeps crashing on its file"
+        return "LMDB has lost a record" if self.lost_record else self._reader.refusal or self._writer.refusal
+
+    def has_not_filled(self) -> bool:
+        """Whether the file is short of its capacity, so that a write which finds no room has met another limit."""
+        with suppress(OSError):
+            return self.directory.data.stat().st_size < budget(self.capacity)
+        return False
 
     def start_afresh(self, reason: str) -> Catalog:
         """Replace a store that is damaged or gone with an empty one."""
         self._reader.stop()
         self._writer.stop()
+        self.lost_record, self.replacements = False, self.replacements + 1
         try:
             if not os.fstat(self._inherited[1]).st_nlink:
                 deleted, self._inherited[1] = self._inherited[1], self.directory.lock()
@@ -70,8 +81,8 @@ class Disk:
         log.error("the disk tier starts empty: %s%s", reason, kept)
         return self._writer.call("open")
 
-    def read(self, blocks: list[Block]) -> int:
-        """Decode blocks into the arena, and return how many were sound before the first that was not."""
+    def read(self, blocks: list[Block]) -> tuple[int, int]:
+        """Decode blocks into the arena. Return how many were sound before one that was not, and that one's room."""
         return self._reader.call("read", blocks)
 
     def encode(self, blocks: list[Block]) -> NDArray[np.int64]:

@@ -9,6 +9,7 @@ import os
 import resource
 import select
 import signal
+import struct
 import sys
 import threading
 import time
@@ -30,7 +31,6 @@ from tierstore.tiers.disk.format import Block, Catalog, Change, Damaged, DiskErr
 _WRITER_NICENESS = 10
 _DELETES_AT_ONCE = 4096
 _TIDY_SECONDS = 0.1
-_DAMAGE = (lmdb.CorruptedError, lmdb.InvalidError, lmdb.PageNotFoundError, lmdb.PanicError, lmdb.IncompatibleError)
 _NO_ROOM = [os.strerror(code) for code in (errno.EFBIG, errno.ENOSPC, errno.EDQUOT, errno.EIO)]  # EIO: a short write
 
 
@@ -81,8 +81,8 @@ class Worker:
             packed = record.pack(identity, block, item_bytes, self._records.take(record.bound(len(block))))
             record.unpack(identity, packed, block)
 
-    def read(self, blocks: list[Block]) -> int:
-        """Decode records into the arena, and return how many were sound before the first that was not."""
+    def read(self, blocks: list[Block]) -> tuple[int, int]:
+        """Decode records into the arena. Return how many were sound before one that was not, and that one's room."""
         most = record.bound(max(block.size for block in blocks))
         records = self.database.read_many([block.row for block in blocks], most, self._records.take)
         for done, (block, packed) in enumerate(zip(blocks, records, strict=True)):
@@ -91,10 +91,10 @@ class Worker:
             try:
                 record.unpack(block.identity, packed, whole)
             except ValueError:
-                return done
+                return done, footprint(len(packed))
             for part in parts if len(parts) > 1 else ():
                 part[:], whole = whole[: len(part)], whole[len(part) :]
-        return len(blocks)
+        return len(blocks), 0
 
     def encode(self, blocks: list[Block]) -> list[int]:
         """Make records from the arena and keep them for `write`. Return the room that each needs."""
@@ -174,6 +174,13 @@ def _file_limit(size: int) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
 
 
+def _is_damage(error: Exception) -> bool:
+    """A damaged page can give any of LMDB's own errors, or a size or row past all bounds. The rest are the system's."""
+    if isinstance(error, lmdb.Error):
+        return "MDB_" in str(error) or isinstance(error, lmdb.MemoryError | lmdb.InvalidParameterError)
+    return isinstance(error, struct.error)
+
+
 def _serve(worker: Worker, channel: Connection) -> None:
     try:
         while True:
@@ -183,7 +190,7 @@ def _serve(worker: Worker, channel: Connection) -> None:
             except DiskError as error:
                 reply = error
             except Exception as error:
-                reply = (Damaged if isinstance(error, _DAMAGE) else DiskError)(str(error))
+                reply = (Damaged if _is_damage(error) else DiskError)(str(error))
             channel.send(reply)
             worker.called.set()
     finally:
