@@ -25,15 +25,18 @@ log = logging.getLogger("tierstore")
 
 _NEXT = pb.ArenaCall(next=pb.Next())
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_transports: "weakref.WeakSet[SharedMemory]" = weakref.WeakSet()
 
 
-def _close_inherited_sockets() -> None:
-    """An open socket keeps its leases, and a forked child may outlive the process that was using them."""
+def _let_go_after_fork() -> None:
+    """A forked child may outlive its parent and the daemon. A socket would keep its leases, and an arena its memory."""
     for peer in list(_sockets):
         peer.close()
+    for transport in list(_transports):
+        transport.alive, transport._arena, transport._pools = False, None, {}
 
 
-os.register_at_fork(after_in_child=_close_inherited_sockets)
+os.register_at_fork(after_in_child=_let_go_after_fork)
 
 
 class SharedMemory:
@@ -54,6 +57,7 @@ class SharedMemory:
         finally:
             os.close(descriptor)
         self.alive = True
+        _transports.add(self)
         threading.Thread(target=self._watch, name="tierstore-watch", daemon=True).start()
 
     def _greet(self) -> tuple[socket.socket, pb.HelloReply, int]:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -25,6 +26,7 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Tierstore"]
 _CALLS_AT_ONCE = 256
 _TENANT_CALLS_AT_ONCE = 64
 _STORE_BATCH_BYTES = 32 << 20  # A stream is slow, so it reserves little at a time.
+_DETAIL_CHARACTERS = 500  # Escaped, more could pass gRPC's 8 KiB of metadata, and the status would be lost
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # Or a second daemon would silently share the port
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -49,29 +51,53 @@ def make_server(service: Service, *, trusted: bool) -> grpc.Server:
 
 
 class _Door(grpc.ServerInterceptor):
-    """Turns a stranger away before gRPC gives a thread to waiting for its request."""
+    """Turns a stranger away, and counts a tenant's call, before gRPC gives a thread to waiting for its request.
+
+    `_counting` guards the count of each tenant's calls under way.
+    """
 
     def __init__(self, caller: Callable[[Any], str | None]) -> None:
         self._caller = caller
+        self._calls: Counter[str] = Counter()
+        self._counting = threading.Lock()
 
     def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         if handler_call_details.method.startswith("/grpc.health.v1.Health/"):  # Probes have no token.
             return continuation(handler_call_details)
         try:
-            self._caller(handler_call_details.invocation_metadata)
+            tenant = self._caller(handler_call_details.invocation_metadata)
         except Stranger as error:
             reason = str(error)
             return grpc.stream_stream_rpc_method_handler(lambda _, context: context.abort(_STATUS[Stranger], reason))
-        return continuation(handler_call_details)
+        handler = continuation(handler_call_details)
+        if tenant is None or handler is None:
+            return handler
+        return grpc.stream_stream_rpc_method_handler(
+            partial(self._counted, tenant, handler), handler.request_deserializer, handler.response_serializer
+        )
+
+    def _counted(self, tenant: str, handler: Any, request: Any, context: Any) -> Iterator[Any]:
+        with self._counting:
+            if self._calls[tenant] >= _TENANT_CALLS_AT_ONCE:
+                context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the tenant has too many calls under way")
+            self._calls[tenant] += 1
+        try:
+            if not handler.request_streaming:
+                with Watchdog(STALL_SECONDS) as watchdog:
+                    watchdog.watch(context)
+                    if (request := next(request, None)) is None:
+                        context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the call has no request")
+            method = handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
+            reply = method(request, context)
+            yield from reply if handler.response_streaming else [reply]
+        finally:
+            with self._counting:
+                self._calls[tenant] -= 1
 
 
 class _Servicer:
-    """`_counting` guards the count of each tenant's calls under way."""
-
     def __init__(self, service: Service, trusted: bool) -> None:
         self._service, self._memory, self._trusted = service, service.state.arena.bytes.data, trusted
-        self._calls: Counter[str | None] = Counter()
-        self._counting = threading.Lock()
 
     def caller(self, metadata: Any) -> str | None:
         token = dict(metadata).get("authorization", "").removeprefix("Bearer ")
@@ -81,18 +107,10 @@ class _Servicer:
     def _call(self, context: Any) -> Iterator[str | None]:
         """Give the caller's tenant, and turn an error into a status."""
         try:
-            tenant = self.caller(context.invocation_metadata())
-            with self._counting:
-                if tenant is not None and self._calls[tenant] >= _TENANT_CALLS_AT_ONCE:
-                    context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the tenant has too many calls under way")
-                self._calls[tenant] += 1
-            try:
-                yield tenant
-            finally:
-                with self._counting:
-                    self._calls[tenant] -= 1
+            yield self.caller(context.invocation_metadata())
         except tuple(_STATUS) as error:
-            context.abort(next(code for kind, code in _STATUS.items() if isinstance(error, kind)), str(error))
+            code = next(code for kind, code in _STATUS.items() if isinstance(error, kind))
+            context.abort(code, str(error)[:_DETAIL_CHARACTERS])
 
     def __getattr__(self, method: str) -> Callable[[Any, Any], Any]:
         """Every call that has no method below is one request to its handler, and one reply."""
@@ -109,7 +127,7 @@ class _Servicer:
         with self._call(context) as tenant:
             reply = self._service.hello(request)
             if tenant is not None:
-                reply.tenant, reply.arena_socket = tenant, ""
+                reply.tenant, reply.arena_socket, reply.boot_id = tenant, "", ""  # The id vouches for an arena socket.
             return reply
 
     def Flush(self, request: pb.FlushRequest, context: Any) -> pb.FlushReply:
