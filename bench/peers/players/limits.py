@@ -56,7 +56,9 @@ class BareDisk(Player):
         self._segments = Segments.of(pages, np.arange(2 * len(self._kv)) * self._kv.strides[1], run)
         room = _paged(record.bound(self._size))
         memory = np.ones(4 * host.cores() * room + mmap.PAGESIZE, np.uint8)
-        self._scratch = memory[-memory.ctypes.data % mmap.PAGESIZE :][: -mmap.PAGESIZE + len(memory)].reshape(-1, 2, room)
+        self._scratch = memory[-memory.ctypes.data % mmap.PAGESIZE :][: -mmap.PAGESIZE + len(memory)].reshape(
+            -1, 2, room
+        )
         self.use(self._kv)
 
     def _move(self, i: int, block: np.ndarray, *, load: bool) -> None:
