@@ -78,6 +78,16 @@ def test_streams_carry_the_same_bytes(engine):
     assert reader.host_pages(tokens) == stored
 
 
+def test_a_miss_is_counted_once_for_all_ranks_with_its_reason(engine, client):
+    ranks, tokens = [engine(tp_size=2, rank=rank) for rank in range(2)], prompt(640)
+    for rank in ranks:
+        rank.insert(tokens)
+        rank.flush()
+    before = client.stats()["miss_tokens_by_reason"]["diverged"]
+    assert [rank.prefetch(tokens[:320] + prompt(320, seed=1)) for rank in ranks] == [320, 320]
+    assert client.stats()["miss_tokens_by_reason"]["diverged"] - before == 320
+
+
 def test_a_hit_is_the_shared_prefix_and_goes_on_from_what_the_engine_has(engine):
     writer, reader = engine(), engine()
     tokens = prompt(640)

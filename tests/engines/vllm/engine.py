@@ -88,6 +88,7 @@ class Result:
     tokens: list = field(default_factory=list)
     cached: int | None = None
     finish: object = None
+    told: dict | None = None  # The connector's part of the response
 
 
 @dataclass
@@ -184,7 +185,9 @@ class Engine:
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(unit, sha256, lookahead)
 
-    def add(self, prompt, max_tokens=1, *, salt=None, lora=None, lora_weights="", **sampling):
+    def add(self, prompt, max_tokens=1, *, salt=None, lora=None, lora_weights="", ask=None, **sampling):
+        if ask is not None:
+            sampling["extra_args"] = {"kv_transfer_params": {"tierstore": ask}}
         name = str(next(self._names))
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, **sampling)
         self._seeds[name], self._results[name] = f"{salt or ''!a} {lora_weights}", Result(name)
@@ -225,6 +228,7 @@ class Engine:
                 result = self._results[update.request_id]
                 result.tokens += update.new_token_ids
                 result.finish = update.finish_reason
+                result.told = (update.kv_transfer_params or {}).get("tierstore_result")
                 if update.prefill_stats:
                     result.cached = update.prefill_stats.num_cached_tokens
             if stats := outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats:

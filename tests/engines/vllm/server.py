@@ -17,6 +17,8 @@ from pathlib import Path
 
 import requests
 
+import tierstore
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SET_PARENT_DEATH_SIGNAL = 1
 
@@ -41,6 +43,11 @@ def connector(address, **options):
     return {"kv_connector": "TierstoreConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
 
 
+def stats(daemon):
+    with tierstore.connect(daemon.address) as client:
+        return client.stats()
+
+
 def eventually(check, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := check()):
@@ -55,6 +62,7 @@ class Answer:
     logprobs: list
     cached: int
     first_token_seconds: float = field(compare=False)
+    told: dict | None = field(compare=False)  # The connector's part of the response
 
 
 class Server:
@@ -139,6 +147,7 @@ class Server:
             [value for choice in choices for value in choice["logprobs"]["token_logprobs"]],
             (parts[-1]["usage"]["prompt_tokens_details"] or {}).get("cached_tokens") or 0,
             first,
+            next((params["tierstore_result"] for part in parts if (params := part.get("kv_transfer_params"))), None),
         )
 
     def forget(self, external=False):

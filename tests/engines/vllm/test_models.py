@@ -126,8 +126,10 @@ def test_another_image_under_the_same_tokens_misses(daemon, model):
         image_token_index=tokenizer.image_token_id,
     )
     folder = model(transformers.LlavaForConditionalGeneration, config)
+    images = transformers.CLIPImageProcessorPil()
+    template = "{% for part in messages[0].content %}{{ part.text or '<image>' }}{% endfor %}"
     transformers.LlavaProcessor(
-        transformers.CLIPImageProcessorPil(), tokenizer, 16, "default", num_additional_image_tokens=1
+        images, tokenizer, 16, "default", chat_template=template, num_additional_image_tokens=1
     ).save_pretrained(folder)
 
     def ask(colour):

@@ -9,14 +9,9 @@ import pytest
 
 import tierstore
 from tests.engines.vllm.engine import LAYERS
-from tests.engines.vllm.server import eventually
+from tests.engines.vllm.server import eventually, stats
 
 KINDS = [kind for kind in LAYERS if kind != "reference window"]
-
-
-def stats(daemon):
-    with tierstore.connect(daemon.address) as client:
-        return client.stats()
 
 
 @contextmanager
@@ -135,6 +130,7 @@ def test_a_block_lost_on_one_rank_after_the_lookup_shortens_the_hit_for_all(engi
     evict(vllm, daemon, again, 7)
     vllm.run()
     assert (again.cached, again.tokens, vllm.events["load_short"]) == (112, first.tokens, 1)
+    assert (again.told["usage"]["read"], again.told["miss"]["token"]) == (112, 112)
     assert vllm.complete(tokens).cached == 320
 
 

@@ -77,6 +77,26 @@ def test_another_salt_misses(server, prompt):
     assert server.complete(tokens, cache_salt="one") == reference
 
 
+@pytest.mark.ci
+def test_cache_control_goes_in_and_usage_comes_back_streamed_or_not(server, prompt):
+    def told(ask, **fields):
+        answer = server.complete(tokens, kv_transfer_params={"tierstore": ask}, **fields)
+        server.forget()
+        return answer.told
+
+    tokens = prompt(200)
+    assert "tierstore.ttl" in told({"ttl": "soon"})["error"]
+    assert told({"breakpoints": [[128, "1h"]], "named": {"create": "manual", "ttl": "1h"}}) == {
+        "usage": {"read": 0, "written": 128, "uncached": 72},
+        "miss": {"reason": "new", "token": 0, "idle_seconds": 0},
+        "pending": True,
+        "named": [],
+    }
+    again = told({"no_store": True, "named": {}, "provider": "anthropic"}, stream=True)
+    assert again["usage"] == {"input_tokens": 72, "cache_read_input_tokens": 128, "cache_creation_input_tokens": 0}
+    assert [(one["name"], one["tokens"]) for one in again["named"]] == [("manual", 128)]
+
+
 def test_the_next_turn_of_a_chat_hits_on_the_generated_tokens(server, prompt):
     history = prompt(100)
     history += server.complete(history, 100).tokens + prompt(20)

@@ -19,7 +19,7 @@ from tierstore.keys import KEY_BYTES
 
 log = logging.getLogger("tierstore")
 
-_OPTIONS = ("address", "token", "timeout", "transport", "tenant")
+_OPTIONS = ("address", "token", "tls_ca", "tls_cert", "tls_key", "timeout", "transport", "tenant")
 _SGLANG_OPTIONS = ("backend_name", "module_path", "class_name", "interface_v1", "file_storage_path", "allocator")
 _KV = "kv"
 
@@ -35,6 +35,7 @@ class TierstoreStorage(HiCacheStorage):
         self._identity = identify(config, options.pop("tenant", ""))
         # SGLang has one rank write MLA's KV. Other hosts have their own daemon, and other context shards their own KV.
         self._all_write_kv = launch["nnodes"] > 1 or config.attn_cp_size > 1
+        self._counts_misses = not (config.tp_rank or config.pp_rank or config.attn_cp_rank)
         self._client = connect(**options, required=False)
         self._pools: dict[str, tuple[Pages, Blocks]] = {}
         self._loads, self._stores = Chains(), Chains()
@@ -100,35 +101,45 @@ class TierstoreStorage(HiCacheStorage):
         return {one.name: self._store(one.name, one.keys, one.host_indices, extra_info) for one in transfers}
 
     def _find(self, pool: str, keys: list[str], extra_info: Any) -> int:
-        pages, blocks = self._pools[pool]
-        if not keys or not self._gate.open():
-            return 0
-        before = _before(extra_info)
-        chain, start = join(before + keys), len(before)
-        if start:  # The engine has these pages and will not load them, so they would expire here while in use.
-            blocks.touch(chain[: start * KEY_BYTES])
-        found = blocks.prefetch(chain, start).tokens // pages.tokens if self._client.transport else 0
-        return found if self._gate.open() else 0
+        (pages, blocks), before = self._pools[pool], _before(extra_info)
+
+        def find() -> int:
+            chain, start = join(before + keys), len(before)
+            if start:  # The engine has these pages and will not load them, so they would expire here while in use.
+                blocks.touch(chain[: start * KEY_BYTES])
+            found = blocks.prefetch(chain, start).tokens // pages.tokens if self._client.transport else 0
+            if found < len(keys) and pool == _KV and self._counts_misses and self._client.transport:
+                blocks.announce(chain, start, prompt_tokens=0)  # SGLang shows only a part of the prompt.
+            return found
+
+        return self._gate.call(find) if keys else 0
 
     def _load(self, pool: str, keys: list[str], indices: torch.Tensor, extra_info: Any) -> list[bool]:
+        if not keys:
+            return []
         pages, blocks = self._pools[pool]
-        if not keys or not self._gate.open():
-            return _leading(0, keys)
-        chain, start = self._loads.next(blocks, _before(extra_info), keys)
-        loaded = blocks.load(chain, pages.segments(indices, len(keys)), start).tokens // pages.tokens
-        return _leading(loaded if self._gate.open() else 0, keys)
+        segments = pages.segments(indices, len(keys))
+
+        def load() -> int:
+            chain, start = self._loads.next(blocks, _before(extra_info), keys)
+            return blocks.load(chain, segments, start).tokens // pages.tokens
+
+        return _leading(self._gate.call(load), keys)
 
     def _store(self, pool: str, keys: list[str], indices: torch.Tensor, extra_info: Any) -> list[bool]:
+        if not keys:
+            return []
         pages, blocks = self._pools[pool]
-        if not keys or not self._gate.open():
-            return _leading(0, keys)
-        chain, start = self._stores.next(blocks, _before(extra_info), keys)
-        held = blocks.store(chain, pages.segments(indices, len(keys)), start, wait=False).tokens // pages.tokens - start
-        if not self._gate.open():
-            held = 0
-        elif held < 0:  # An earlier page is missing. These still serve an engine that has it.
-            held = blocks.lookup(chain[start * KEY_BYTES :]).tokens // pages.tokens
-        return _leading(held, keys)
+        segments = pages.segments(indices, len(keys))
+
+        def store() -> int:
+            chain, start = self._stores.next(blocks, _before(extra_info), keys)
+            held = blocks.store(chain, segments, start, wait=False).tokens // pages.tokens - start
+            if held < 0 and self._client.transport:  # An earlier page is missing. These serve an engine that has it.
+                return blocks.lookup(chain[start * KEY_BYTES :]).tokens // pages.tokens
+            return held
+
+        return _leading(self._gate.call(store), keys)
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
@@ -175,5 +186,5 @@ def _before(extra_info: Any) -> list[str]:
     return (extra_info and extra_info.prefix_keys) or []
 
 
-def _leading(count: int, keys: list[str] | None) -> list[bool]:
-    return [page < count for page in range(len(keys or ()))]
+def _leading(count: int, keys: list[str]) -> list[bool]:
+    return [page < count for page in range(len(keys))]

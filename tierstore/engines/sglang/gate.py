@@ -6,6 +6,7 @@ After one failure the gate shuts, calls miss at once, and a thread of its own wa
 
 import logging
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
@@ -43,14 +44,29 @@ class Gate:
         self._client, self._blocks = client, blocks
         self._clearing, self._clear_owed = threading.Lock(), False
         self._closing, self._told_of_update = threading.Event(), False
+        self._refusal = ""
         self._report()
         for name in _CACHE_LOGS:
             logging.getLogger(name).addFilter(self._worth_logging)
         self._thread = threading.Thread(target=self._watch, name="tierstore-gate", daemon=True)
         self._thread.start()
 
+    def call(self, count_pages: Callable[[], int]) -> int:
+        """Its result stands only if the gate is still open afterwards. An error would end SGLang's thread."""
+        try:
+            if not self.open():
+                return 0
+            pages = count_pages()
+        except ValueError as error:
+            _metrics()[1].labels("refused").inc()
+            if str(error) != self._refusal:
+                self._refusal = str(error)
+                log.error("tierstore refuses this server's calls, so they miss: %s", error)
+            return 0
+        return pages if self.open() else 0
+
     def open(self) -> bool:
-        """Count a miss if not. Ask before a call, and again after it to learn whether its result stands."""
+        """Count a miss if not."""
         if reason := self._shut_because():
             _metrics()[1].labels(reason).inc()
         return not reason
@@ -77,7 +93,8 @@ class Gate:
     def _watch(self) -> None:
         while not self._closing.wait(_RETRY_SECONDS):
             if not self._client.transport:
-                self._blocks.lookup(b"")
+                with suppress(ValueError):  # A refusal is an answer too.
+                    self._blocks.lookup(b"")
             if self._client.transport:
                 self._settle_clear()
             if weights.changed.is_set() and not self._told_of_update:
@@ -92,7 +109,7 @@ class Gate:
 
     def _worth_logging(self, record: logging.LogRecord) -> bool:
         """SGLang warns of every write that fails. The cause has been logged once."""
-        return not (self._shut_because() and str(record.msg).startswith(_FAILED_WRITE))
+        return not ((self._shut_because() or self._refusal) and str(record.msg).startswith(_FAILED_WRITE))
 
     def close(self) -> None:
         self._closing.set()

@@ -84,9 +84,10 @@ class TierstoreConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         self._scheduler.heard(connector_output.kv_connector_worker_meta, connector_output.finished_recving or set())
 
-    def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, None]:
-        self._scheduler.finished(request)
-        return False, None
+    def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        """Under a key of its own, because a proxy may pass one response's parameters to the next request."""
+        result = self._scheduler.finished(request)
+        return False, result and {"tierstore_result": result}
 
     request_finished_all_groups = request_finished
 

@@ -12,6 +12,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from tierstore.control import Control
+from tierstore.engines.vllm.finder import Shortfall
 from tierstore.engines.vllm.identity import Scope
 from tierstore.keys import Namespace
 
@@ -37,6 +39,7 @@ class Run:
 class Load:
     request: str
     scope: Scope
+    control: Control
     runs: list[Run]
     prefill_seconds: float  # What computing the same tokens would take
 
@@ -45,6 +48,7 @@ class Load:
 class Save:
     number: int
     scope: Scope
+    control: Control
     runs: list[Run]
 
 
@@ -58,7 +62,7 @@ class Jobs(KVConnectorMetadata):
 @dataclass
 class Report(KVConnectorWorkerMetadata):
     saves: list[int] = field(default_factory=list)  # Those that have ended, well or not, once for each worker
-    short: list[tuple[str, int]] = field(default_factory=list)  # Loads that ended early, and at which token
+    short: list[tuple[str, Shortfall]] = field(default_factory=list)  # Loads that ended early
     events: Counter[str] = field(default_factory=Counter)
 
     def aggregate(self, other: "Report") -> "Report":

@@ -6,7 +6,7 @@ from typing import Any
 import prometheus_client
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-EVENTS = ("call_failed", "lookup_late", "load_short", "save_dropped", "request_bypassed")
+EVENTS = ("call_failed", "lookup_late", "load_short", "save_dropped", "request_bypassed", "ask_failed")
 
 
 class Stats(KVConnectorStats):

@@ -29,6 +29,9 @@ class Options(BaseModel):
 
     address: str | None = None
     token: str | None = None
+    tls_ca: str | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
     timeout: float = Field(default=2, gt=0)
     tenant: str = ""
     weights_id: str | None = Field(default=None, min_length=1)
@@ -47,7 +50,8 @@ class Options(BaseModel):
             raise ValueError(f"TierstoreConnector's option {first['loc'][0]!r}: {first['msg']}") from None
 
     def connect(self) -> Client:
-        return connect(self.address, token=self.token, timeout=self.timeout, required=False)
+        reach = self.model_dump(include={"address", "token", "tls_ca", "tls_cert", "tls_key", "timeout"})
+        return connect(**reach, required=False)
 
 
 def refuse_inexact_modes(config: VllmConfig, cache: KVCacheConfig) -> None:

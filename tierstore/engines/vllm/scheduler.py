@@ -5,7 +5,7 @@ import math
 import time
 from collections import Counter
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -15,12 +15,15 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.kv_cache_interface import get_reusable_prefix_length
 from vllm.v1.request import Request, RequestStatus
 
-from tierstore.engines.vllm.finder import PATIENCE_SECONDS, Finder, Group, Match
-from tierstore.engines.vllm.identity import Adapters, Scope, model_scope
+from tierstore.client.results import Usage
+from tierstore.engines.vllm.asks import Ask, read_ask
+from tierstore.engines.vllm.errands import Errand, Errands
+from tierstore.engines.vllm.finder import PATIENCE_SECONDS, Finder, Group, Match, Query, Shortfall
+from tierstore.engines.vllm.identity import Adapters, model_scope
 from tierstore.engines.vllm.keys import RequestKeys
 from tierstore.engines.vllm.messages import Jobs, Load, Report, Run, Shards
 from tierstore.engines.vllm.options import Options
-from tierstore.engines.vllm.saver import Saver
+from tierstore.engines.vllm.saver import Saver, Source
 from tierstore.errors import Unavailable
 from tierstore.keys import SPAN_TOKENS
 
@@ -36,6 +39,10 @@ _TIMED_TOKENS = 256  # A shorter prefill is mostly fixed costs
 class _Track:
     request: Request
     keys: RequestKeys
+    ask: Ask
+    error: str | None  # What was wrong with the ask
+    errand: tuple[Errand, Future[dict[str, Any]], float] | None = None  # With its reply, and until when that is awaited
+    announced: bool = False
     lookup: Future[Match] | None = None
     local: int = 0  # The engine's own hit, at the last lookup
     asked: float = 0  # When that lookup began
@@ -45,10 +52,31 @@ class _Track:
     saved: int = 0
     unproven: int = 0  # Nothing is saved until it has more tokens than this
     prefill: tuple[float, int, int] | None = None  # When it began, with how many tokens to compute, of how many
+    read: int | None = None  # The tokens that were cached anywhere when it first ran
+    written: int = 0  # Where its saves have reached
+    miss: Shortfall | None = None
 
     @property
     def match(self) -> Match:
         return self.lookup.result() if self.lookup and self.lookup.done() else Match(None)
+
+    @property
+    def errand_reply(self) -> dict[str, Any]:
+        if not self.errand:
+            return {}
+        return self.errand[1].result() if self.errand[1].done() else {"pending": True}
+
+    def result(self) -> dict[str, Any]:
+        """Its part of the response."""
+        prompt = self.request.num_prompt_tokens
+        read = min(self.read or 0, prompt)
+        written = max(0, min(self.written, prompt) - read)
+        usage = Usage(read, written, prompt - read - written)
+        return {
+            "usage": usage.as_provider(self.ask.provider) if self.ask.provider else asdict(usage),
+            "miss": self.miss and asdict(self.miss),
+            **({"error": self.error} if self.error else self.errand_reply),
+        }
 
 
 class Scheduler:
@@ -76,13 +104,14 @@ class Scheduler:
         self._client.blocks(self._scope.namespace(self._groups[0].shards[0]))  # Slow only the first time
         self._finder = Finder(self._client, Adapters(config, options), self._groups, self._alignment)
         self._saver = Saver(cache, self._groups, len(workers))
+        self._errands = Errands(self._client, self._groups, options.timeout)
         self._tracks: dict[str, _Track] = {}
         self._loads: list[Load] = []
         self._wait_left = _STEP_WAIT_SECONDS
         self._token_seconds: float | None = None
         self._doubtful_steps = 0
         self._events: Counter[str] = Counter()
-        self._failures = 0
+        self._told_failures: Counter[str] = Counter()
         self._told_transport: str | None = None
 
     # Finding
@@ -91,26 +120,42 @@ class Scheduler:
         if request.resumable:  # A streaming session rewrites its tokens.
             self._events["request_bypassed"] += 1
             return
-        track = self._tracks[request.request_id] = _Track(request, RequestKeys(request, self._unit, self._lookahead))
+        keys, (ask, error) = RequestKeys(request, self._unit, self._lookahead), read_ask(request.kv_transfer_params)
+        track = self._tracks[request.request_id] = _Track(request, keys, ask, error)
         local = self._cache.get_num_cached_tokens(request)
-        self._ask(track, local - local % self._alignment)
+        self._look(track, local - local % self._alignment)
+        if error:
+            self._events["ask_failed"] += 1
+        elif ask.needs_errand:
+            end = get_reusable_prefix_length(request.num_tokens, self._lookahead, self._alignment)
+            if points := ask.control.breakpoints:
+                end = min(end, points[-1][0] - points[-1][0] % self._alignment)
+            errand = Errand(ask, request.cache_salt, track.lookup, self._keys(track, end), end)
+            track.errand = errand, self._errands.before(errand), time.monotonic() + self._options.timeout
 
-    def _ask(self, track: _Track, local: int) -> None:
+    def _keys(self, track: _Track, end: int) -> list[bytes]:
+        return [track.keys.up_to(end, group.block_tokens) for group in self._groups]
+
+    def _look(self, track: _Track, local: int) -> None:
         request, end = track.request, 0
         track.local, track.asked, track.lookup = local, time.monotonic(), None
-        if self._config.kv_transfer_config.is_kv_consumer and not request.skip_reading_external_kv:
+        if reads := self._config.kv_transfer_config.is_kv_consumer and not request.skip_reading_external_kv:
             end = get_reusable_prefix_length(request.num_tokens, self._lookahead, self._alignment)
         if not self._finder.stalled:
-            keys = [track.keys.up_to(end, group.block_tokens) for group in self._groups]
-            track.lookup = self._finder.submit(self._scope, request.lora_request, keys, local, end)
+            tokens = request.num_tokens if reads else 0  # Without a length, the daemon counts no request.
+            keys, announce, track.announced = self._keys(track, end), not track.announced, True
+            query = Query(self._scope, request.lora_request, keys, local, end, tokens, announce)
+            track.lookup = self._finder.submit(query)
 
     def matched(self, request: Request, local: int) -> int | None:
         """The tokens that can be loaded after the engine's own hit, or None while that is not known."""
         if not (track := self._tracks.get(request.request_id)):
             return 0
         now = time.monotonic()
+        if track.errand and not track.errand[1].done() and now < track.errand[2] and not self._finder.stalled:
+            return None
         if local != track.local or (track.passed_over is None and now - track.asked > _FRESH_SECONDS):
-            self._ask(track, local)
+            self._look(track, local)
         if track.lookup and not track.lookup.done() and not self._finder.stalled:
             wait([track.lookup], max(0, self._wait_left))
             self._wait_left -= time.monotonic() - now
@@ -129,6 +174,8 @@ class Scheduler:
         if not (track := self._tracks.get(request.request_id)):
             return
         track.running, track.saved, track.prefill = False, 0, None
+        if track.read is None and not track.miss:
+            track.miss = track.match.miss if track.match.scope else Shortfall("unavailable", track.local)
         if not tokens:
             if not track.match.scope:
                 self._events["request_bypassed" if track.lookup and track.lookup.done() else "lookup_late"] += 1
@@ -142,16 +189,16 @@ class Scheduler:
         rate = self._options.prefill_tokens_per_second
         seconds = tokens / rate if rate else tokens * (self._token_seconds or 1 / _FIRST_PREFILL_RATE)
         assert track.match.scope
-        self._loads.append(Load(request.request_id, track.match.scope, runs, seconds))
+        self._loads.append(Load(request.request_id, track.match.scope, track.ask.control, runs, seconds))
         track.loading = end
 
     def heard(self, report: Report | None, loaded: set[str]) -> None:
         if report:
             self._saver.ended(report.saves)
             self._events += report.events
-            for name, reached in report.short:
-                if (track := self._tracks.get(name)) and track.loading is not None:
-                    track.loading = min(track.loading, reached)
+            for name, short in report.short:
+                if (track := self._tracks.get(name)) and track.loading is not None and short.token < track.loading:
+                    track.loading, track.miss = short.token, short if track.read is None else track.miss
         for name in loaded:
             if (track := self._tracks.get(name)) and track.loading is not None:
                 if track.loading < track.request.num_computed_tokens:
@@ -191,44 +238,52 @@ class Scheduler:
 
     def _scheduled(self, track: _Track, tokens: int, states: list[tuple[int, int, int]]) -> None:
         request = track.request
+        if track.read is None:
+            track.read = request.num_computed_tokens
         if not track.running:
             track.running, track.unproven = True, request.num_tokens if self._doubtful_steps else 0
             track.prefill = (time.monotonic(), request.num_tokens - request.num_computed_tokens, request.num_tokens)
         self._time_prefill(track)
         computed = request.num_computed_tokens + tokens
-        end = self._whole(request, computed)
-        if (end <= track.saved and not states) or not (scope := self._save_scope(track)):
+        end = self._storable(track, computed)
+        if (end <= track.saved and not states) or not (source := self._source(track)):
             return
         for group, page, boundary in states:
             # With drafts, a generated token's state is whole only once the step's drafts are judged.
             if boundary <= request.num_prompt_tokens or not self._config.speculative_config:
-                self._saver.state(scope, track.keys, group, page, boundary)
+                self._saver.state(source, group, page, boundary)
         # Generated tokens go a span at a time, or sooner if a window is about to leave them behind.
         leaving = any(not group.recurrent and group.unneeded(computed) > track.saved for group in self._groups)
         if end > track.saved and (track.prefill or leaving or not track.saved or end - track.saved >= SPAN_TOKENS):
-            self._saver.attention(request.request_id, scope, track.keys, track.saved, end)
-            track.saved = end
+            self._saver.attention(request.request_id, source, track.saved, end)
+            track.saved = track.written = end
 
-    def finished(self, request: Request) -> None:
+    def finished(self, request: Request) -> dict[str, Any] | None:
         track = self._tracks.pop(request.request_id, None)
         if not track or not track.running or request.status == RequestStatus.FINISHED_ERROR:
-            return
+            return None
         self._time_prefill(track)
-        end = self._whole(request, request.num_computed_tokens - request.num_in_flight_tokens)
-        if end and (scope := self._save_scope(track)):
+        end = self._storable(track, request.num_computed_tokens - request.num_in_flight_tokens)
+        if end and (source := self._source(track)):
             if end > track.saved:  # From the first block, which mends what the store has lost since
-                self._saver.attention(request.request_id, scope, track.keys, 0, end)
+                self._saver.attention(request.request_id, source, 0, end)
+                track.written = end
             if end > request.num_prompt_tokens:
-                self._saver.last_state(request.request_id, scope, track.keys, end)
+                self._saver.last_state(request.request_id, source, end)
+        result = track.result()
+        if track.errand and result.get("pending"):
+            self._errands.after(track.errand[0], self._saver.all_ended())
+        return result
 
-    def _whole(self, request: Request, computed: int) -> int:
-        """The tokens in whole blocks that no rejected draft can change."""
-        tokens = max(0, min(computed, request.num_tokens - self._lookahead))
-        return tokens - tokens % self._alignment
+    def _storable(self, track: _Track, computed: int) -> int:
+        """The tokens in whole blocks that no rejected draft can change, as far as the request wants them stored."""
+        blocks = max(0, min(computed, track.request.num_tokens - self._lookahead)) // self._alignment
+        return track.ask.control.blocks_to_store(blocks, self._alignment) * self._alignment
 
-    def _save_scope(self, track: _Track) -> Scope | None:
+    def _source(self, track: _Track) -> Source | None:
         wanted = self._config.kv_transfer_config.is_kv_producer and track.request.num_tokens > track.unproven
-        return track.match.scope if wanted and self._transport() else None
+        scope = None if track.ask.no_store else track.match.scope
+        return Source(scope, track.keys, track.ask.control) if scope and wanted and self._transport() else None
 
     def _time_prefill(self, track: _Track) -> None:
         if track.prefill and track.request.num_tokens > track.prefill[2]:
@@ -251,9 +306,9 @@ class Scheduler:
         return "" if self._finder.stalled else self._client.transport or ""
 
     def news(self) -> dict[str, Any] | None:
-        if failed := self._client.failures - self._failures:
-            self._failures += failed
-            self._events["call_failed"] += failed
+        failures = Counter(call_failed=self._client.failures, ask_failed=self._errands.failures)
+        self._events += failures - self._told_failures
+        self._told_failures = failures
         if not self._events and not self.has_news:
             return None
         events, self._events, self._told_transport = self._events, Counter(), self._transport()
@@ -272,5 +327,6 @@ class Scheduler:
         return True
 
     def close(self) -> None:
+        self._errands.close()
         self._finder.close()
         self._client.close()

@@ -8,7 +8,9 @@ from time import monotonic
 
 import torch
 
+from tierstore.client.blocks import Blocks
 from tierstore.copy import cuda
+from tierstore.engines.vllm.finder import Shortfall
 from tierstore.engines.vllm.messages import Jobs, Load, Report, Run, Save, Shards
 from tierstore.engines.vllm.options import Options
 from tierstore.engines.vllm.pages import Part
@@ -41,7 +43,7 @@ class Worker:
         self._client = self._saver.submit(options.connect).result()
         for part in (part for parts in groups for part in parts):
             self._client.blocks(part.shard)  # Compiles the copier before the first request needs it
-        self._loads: dict[str, Future[int | None]] = {}
+        self._loads: dict[str, Future[Shortfall | None]] = {}
         self._saves: dict[int, Future[bool]] = {}
         self._report, self._failures = Report(), 0
 
@@ -74,8 +76,8 @@ class Worker:
             future = self._loads.pop(request)
             if error := future.exception():
                 log.error("tierstore: a load failed, and its tokens will be computed", exc_info=error)
-            if (reached := 0 if error else future.result()) is not None:
-                self._report.short.append((request, reached))
+            if short := Shortfall("unavailable", 0) if error else future.result():
+                self._report.short.append((request, short))
         return ended
 
     def report(self) -> Report | None:
@@ -92,10 +94,10 @@ class Worker:
             report.events["call_failed"] += failed
         return report if report.saves or report.short or report.events else None
 
-    def _load(self, load: Load, ready: "torch.cuda.Event | None", queued: float) -> int | None:
-        """Return None if all arrived, or else the token at which it stopped."""
+    def _load(self, load: Load, ready: "torch.cuda.Event | None", queued: float) -> Shortfall | None:
+        """Return None if all arrived."""
         if self._reloads.outdate(load.scope):
-            return 0
+            return Shortfall("unavailable", 0)
         if ready:
             ready.synchronize()
         began, copied = monotonic(), 0
@@ -105,14 +107,15 @@ class Worker:
                 now, parts = monotonic() - _GRACE_SECONDS, self._groups[run.group]
                 size = parts[0].shard.block_tokens
                 if now > min(began + load.prefill_seconds * copied / total, queued + load.prefill_seconds):
-                    return at * size
+                    return Shortfall("unavailable", at * size)
                 pages, keys = run.pages[at - run.start : end - run.start], run.keys[: end * KEY_BYTES]
-                got = min(
-                    self._client.blocks(load.scope.namespace(part.shard)).load(keys, part.segments(pages), at).tokens
+                hits = (
+                    self._blocks(load, part).load(keys, part.segments(pages), at, control=load.control)
                     for part in parts
                 )
-                if got < len(pages) * size:
-                    return at * size + got
+                hit = min(hits, key=lambda hit: hit.tokens)
+                if hit.tokens < len(pages) * size:
+                    return Shortfall(hit.miss.reason if hit.miss else "unavailable", at * size + hit.tokens)
                 copied += len(pages) * self._bytes(run)
         return None
 
@@ -121,11 +124,14 @@ class Worker:
         if not (parts := self._groups[run.group]):
             return
         step, end = len(run.pages), run.start + len(run.pages)
-        held = (self._client.blocks(load.scope.namespace(part.shard)).lookup(run.keys, run.start) for part in parts)
+        held = (self._blocks(load, part).lookup(run.keys, run.start) for part in parts)
         if self._client.transport != "shm" or any(hit.tiers.get("disk") for hit in held):
             step = max(1, _SLICE_BYTES // self._bytes(run))
         for at in range(run.start, end, step):
             yield at, min(at + step, end)
+
+    def _blocks(self, job: Load | Save, part: Part) -> Blocks:
+        return self._client.blocks(job.scope.namespace(part.shard))
 
     def _bytes(self, run: Run) -> int:
         return sum(part.shard.block_bytes for part in self._groups[run.group])
@@ -143,12 +149,14 @@ class Worker:
         failures = self._client.failures
         for run in save.runs:
             for part in (part for part in self._groups[run.group] if part.writes):
-                blocks = self._client.blocks(save.scope.namespace(part.shard))
+                blocks = self._blocks(save, part)
                 held = blocks.lookup(run.keys, run.start).tokens // part.shard.block_tokens
                 if self._client.failures != failures:
                     return False
                 # Even with nothing to add, this is a use of the prefix, which keeps it from expiring.
-                blocks.store(run.keys, part.segments(run.pages[held:]), run.start + held, wait=False)
+                blocks.store(
+                    run.keys, part.segments(run.pages[held:]), run.start + held, wait=False, control=save.control
+                )
         return self._client.failures == failures
 
     def close(self) -> None:
