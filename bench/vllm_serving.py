@@ -115,21 +115,22 @@ def reuse(daemon: ScratchDaemon, rounds: int = 5) -> None:
     report({"chats": chats, "documents": readers})
 
 
-def never_hit(daemon: ScratchDaemon, rounds: int = 40) -> None:
+def never_hit(daemon: ScratchDaemon, seconds: float = 150) -> None:
     """Long prompts and short replies, which is the most to store for each second of the engine's work."""
     with servers(daemon) as fresh:
         plain, attached = sides = fresh()
-        for turn in range(rounds):
-            prompts = [text(1024) for _ in range(USERS)]
-            for side in in_turns(sides, turn):
-                side.run(prompts, 16)
+        while sum(plain.seconds + attached.seconds) < seconds:
+            for turn in range(2):
+                prompts = [text(1024) for _ in range(USERS)]
+                for side in in_turns(sides, turn):
+                    side.run(prompts, 16)
     with tierstore.connect(daemon.address) as client:
         on_disk = client.stats()["tiers"]["disk"]["tokens"]
     assert on_disk >= attached.prompt_tokens, "some KV was not stored, which would hide its cost"
     report({"never hits": sides})
     extra = [100 * (ours / theirs - 1) for ours, theirs in zip(attached.seconds, plain.seconds, strict=True)]
-    margin = 2 * stdev(extra) / rounds**0.5
-    print(f"{mean(extra):+.1f}% ± {margin:.1f} (two standard errors) in time, over {rounds} pairs of turns")
+    margin = 2 * stdev(extra) / len(extra) ** 0.5
+    print(f"{mean(extra):+.1f}% ± {margin:.1f} (two standard errors) in time, over {len(extra)} pairs of turns")
 
 
 def restart(daemon: ScratchDaemon, rounds: int = 5) -> None:
