@@ -62,6 +62,15 @@ def test_a_setting_that_changes_kv_is_a_miss(engine, one, other):
     assert engine(**one).prefetch(TOKENS) == len(TOKENS)
 
 
+def test_a_tenants_token_over_mutual_tls_reaches_its_own_kv_and_no_other(engine, tenant_options, caplog):
+    assert shares(engine(options=tenant_options), engine(options=tenant_options))
+    assert engine(options=tenant_options | {"token": "b"}).prefetch(TOKENS) == 0
+    denied = engine(options=tenant_options | {"token": "b", "tenant": "a"})
+    assert [denied.prefetch(TOKENS) for _ in range(2)] == [0, 0]
+    denied.insert(TOKENS)
+    assert caplog.text.count("this token is for tenant 'b'") == 1
+
+
 def test_settings_that_leave_kv_alone_share(engine):
     flags = {"served_model_name": "alias", "port": 31000, "nccl_port": 31001, "random_seed": 7, "hicache_ratio": 3}
     assert shares(engine(), engine(**flags, cuda_graph_max_bs_decode=4, mem_fraction_static=0.5))

@@ -47,6 +47,19 @@ def test_each_setting_that_changes_kv_is_a_miss_and_others_are_not(engine, promp
     assert engine(max_model_len=1024, served_model_name="other", seed=7).complete(tokens).cached == 96
 
 
+def test_a_tenants_token_over_mutual_tls_reaches_its_own_kv_and_no_other(engine, tenant_options, prompt, caplog):
+    vllm, tokens = engine(options=tenant_options), prompt(100)
+    assert [vllm.complete(tokens, salt="b").cached for _ in range(2)] == [0, 96]
+    named = vllm.complete(tokens, salt="b", ask={"named": {"create": "n", "ttl": 60}}).told["named"]
+    assert (vllm.transport, len(named)) == ("stream", 1)
+    assert engine(options=tenant_options | {"token": "b"}).complete(tokens, salt="b").cached == 0
+    denied = engine(options=tenant_options | {"token": "b", "tenant": "a"})
+    assert [denied.complete(tokens, salt="b").cached for _ in range(3)] == [0, 0, 0]
+    assert caplog.text.count("this token is for tenant 'b'") == 1
+    assert vllm.scheduler.reset_prefix_cache(reset_connector=True)
+    assert engine(options=tenant_options).complete(tokens, salt="b").cached == 0
+
+
 def test_salts_are_apart_whatever_they_hold(engine, prompt):
     vllm, tokens = engine(), prompt(100)
     salts = [None, "a", "a/b", "\u00e9\U0001f600", "\ud800", "x" * 100_000]
@@ -126,6 +139,7 @@ def test_after_a_reset_the_weights_may_be_new_so_nothing_is_shared(engine, daemo
     [
         ({"options": {"adress": "unix:/x"}}, "no option 'adress': did you mean 'address'"),
         ({"options": {"timeout": "soon"}}, "option 'timeout'"),
+        ({"options": {"address": "127.0.0.1:1", "tls_ca": "/nowhere"}}, "must be PEM files"),
         ({"load_format": "dummy"}, "--load-format dummy.*weights_id"),
         ({"weight_transfer_config": {"backend": "nccl"}}, "--weight-transfer-config"),
         ({"kind": "reference window"}, "layers under RSWAManager"),
