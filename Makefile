@@ -8,11 +8,21 @@ READY := $(VENV)/.installed
 CUDA_EXTRA := import torch; print(",cuda" + torch.version.cuda[:2] if torch.cuda.is_available() else "")
 NVCC_PACKAGES := nvidia-cuda-nvcc==13.0.* nvidia-cuda-crt==13.0.* nvidia-nvvm==13.0.* nvidia-cuda-runtime==13.0.* nvidia-cuda-cccl==13.0.*
 GPU_RESULTS ?= gpu-check.json
+export PATH := $(PATH):$(CURDIR)/build/valkey/bin
 
-.PHONY: demo bench bench-peers stress test test-engines test-vllm test-sglang lint kernels stubs gpu-check gpu-wheels
+.PHONY: demo demo-cluster valkey bench bench-peers stress test test-engines test-vllm test-sglang lint kernels stubs gpu-check gpu-wheels
 
 demo: $(READY)
 	$(BIN)/tierstore demo
+
+# Three Valkey shards and two daemons on loopback
+demo-cluster: $(READY) valkey
+	$(BIN)/python -m bench.shared_tier
+
+# Without valkey-server or micromamba, the tests of the shared tier are skipped.
+valkey:
+	command -v valkey-server || ! command -v micromamba || \
+		micromamba create --quiet --yes --prefix $(CURDIR)/build/valkey --override-channels -c conda-forge valkey-server=9
 
 bench: $(READY)
 	$(BIN)/tierstore bench --plot tierstore-bench.png
@@ -23,7 +33,7 @@ bench-peers: $(READY)
 stress: $(READY)
 	$(BIN)/python -m tests.stress $(STRESS)
 
-test: $(READY)
+test: $(READY) valkey
 	$(BIN)/pytest -q
 
 lint: $(READY)

@@ -42,7 +42,7 @@ setup(
         "cuda12": ["cupy-cuda12x>=14"],
         "cuda13": ["cupy-cuda13x>=14"],
         "transformers": ["transformers>=5.17"],
-        "valkey": ["valkey>=6.1,<7"],
+        "valkey": ["valkey[libvalkey]>=6.1"],
         "dev": [
             "build",
             "grpcio-health-checking",

@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 BLOCK_TOKENS = 64
 SPAN_TOKENS = 1024
 KEY_BYTES = 32
-TIERS = ("hbm", "dram", "disk")
+TIERS = ("hbm", "dram", "disk", "shared")
 
 MAX_BLOCKS = 1 << 20
 MAX_BLOCK_BYTES = 1 << 30
+MAX_BLOCK_TOKENS = 1 << 20
 MAX_NAME_BYTES = 4096
 MAX_TOKEN_ID = (1 << 32) - 1
 
@@ -55,11 +56,11 @@ class Namespace:
         if not self.model:
             raise ValueError("model must not be empty")
         if self.dtype not in ITEM_BYTES:
-            raise ValueError(f"dtype {self.dtype!r} is not one of {', '.join(ITEM_BYTES)}")
+            raise ValueError(f"dtype {self.dtype!r:.40} is not one of {', '.join(ITEM_BYTES)}")
         if not 0 < self.block_bytes <= MAX_BLOCK_BYTES or self.block_bytes % ITEM_BYTES[self.dtype]:
             raise ValueError(f"a block must be whole {self.dtype} values, at most 1 GiB, not {self.block_bytes} bytes")
-        if not self.block_tokens:
-            raise ValueError("block_tokens must be at least 1")
+        if not 0 < self.block_tokens <= MAX_BLOCK_TOKENS:
+            raise ValueError(f"block_tokens must be from 1 to {MAX_BLOCK_TOKENS:,}")
         if self.rank >= self.ranks:
             raise ValueError(f"rank {self.rank} must be below ranks, which is {self.ranks}")
 

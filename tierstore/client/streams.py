@@ -83,6 +83,7 @@ class Streams:
 
     def store(self, request: pb.StoreRequest, segments: Segments) -> pb.Result:
         prefix, block_tokens = request.prefix, request.prefix.namespace.block_tokens
+        prefix.local = True
         held = self.call("lookup", prefix).tokens // block_tokens
         wanted = read_control(prefix.control).blocks_to_store(prefix.start + len(segments), block_tokens)
         segments = segments[: max(held, wanted - prefix.start)]  # What is not to be stored does not leave this host.

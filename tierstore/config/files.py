@@ -49,14 +49,15 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_FILE_BYTES + 1)
-        if len(text) > MAX_FILE_BYTES:
-            raise ValueError(f"{path} is past the limit of 16 MiB")
-        return tomllib.loads(text)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    if len(text) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is past the limit of 16 MiB")
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f'{path} is not valid TOML: {error}; text values need plain quotes, as in "1h"') from None
 
 

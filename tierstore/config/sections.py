@@ -101,6 +101,17 @@ class DiskConfig(TierConfig):
     """The bytes that may be written in a day, to spare an SSD."""
 
 
+class SharedConfig(Section):
+    url: values.ValkeyUrl = None
+    """A Valkey, or any node of a Valkey Cluster, as "valkey://HOST:PORT". Without one the tier is off."""
+    ttl: Seconds = 24 * 3600.0
+    """The idle time, on every host, after which a block leaves."""
+    max_age: Seconds = math.inf
+    """The time since a block's first store after which it leaves, whatever its use."""
+    timeout: Annotated[Seconds, Field(le=60)] = 0.5
+    """How long Valkey may stay silent before that is a miss."""
+
+
 class ControlConfig(Section):
     min_tokens: values.Count = 0
     """No shorter prefix hits."""
@@ -151,6 +162,7 @@ class Config(Section):
     hbm: HbmConfig
     dram: DramConfig
     disk: DiskConfig
+    shared: SharedConfig
     control: ControlConfig
     prices: PricesConfig
     tenants: dict[str, TenantConfig]

@@ -2,7 +2,9 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -92,6 +94,22 @@ def _path(value: object, info: ValidationInfo) -> Path:
     return Path(info.context or "", os.path.expanduser(value)).absolute()
 
 
+@dataclass(frozen=True)
+class Url:
+    """Shown without its password."""
+
+    whole: str = field(repr=False)
+
+    @classmethod
+    def parse(cls, value: object) -> "Url":
+        if not isinstance(value, str) or not re.fullmatch(r"valkeys?://(.*@)?[^\s/@:][^\s/@]*(/\d*)?(\?\S*)?", value):
+            raise ValueError('write "valkey://HOST:PORT", or "valkeys://USER:PASSWORD@HOST:PORT" for TLS and a login')
+        return cls(value)
+
+    def __str__(self) -> str:
+        return re.sub(r"//.*@", "//", self.whole).partition("?")[0]
+
+
 def _not_a_truth_value(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("this needs a number")
@@ -110,5 +128,6 @@ Text = Annotated[str, BeforeValidator(str)]  # TOML reads an unquoted date as a 
 Token = Annotated[str | None, PlainValidator(check_token)]
 Addresses = Annotated[list[Address], PlainValidator(_addresses)]
 TcpAddress = Annotated[Address | None, PlainValidator(_tcp_address)]
+ValkeyUrl = Annotated[Url | None, PlainValidator(Url.parse)]
 GivenPath = Annotated[Path, PlainValidator(_path)]
 OptionalPath = Annotated[Path | None, PlainValidator(_path)]

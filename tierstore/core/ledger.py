@@ -18,7 +18,7 @@ from tierstore.core.tier import CAUSES, Lease, Rules, Tier
 from tierstore.core.victims import trade, victims
 from tierstore.keys import TIERS, Namespace
 
-HBM, DRAM, DISK, MISS = range(4)
+HBM, DRAM, DISK, SHARED, MISS = range(5)
 
 Sources = NDArray[np.int8]  # For each block, the fastest tier with a live copy, or MISS
 

@@ -1,4 +1,4 @@
-"""One load: leases a prefix batch by batch, in order, while the disk reads ahead."""
+"""One load: leases a prefix batch by batch, in order, while the disk and the shared tier read ahead."""
 
 import time
 from collections import deque
@@ -8,7 +8,7 @@ from concurrent.futures import Executor, Future
 import numpy as np
 
 from tierstore.core.index import leading
-from tierstore.core.ledger import DISK, HBM, Prompt, Sources
+from tierstore.core.ledger import DISK, HBM, SHARED, Prompt, Sources
 from tierstore.core.tier import Lease
 from tierstore.server.fetcher import Fetched, fetch
 from tierstore.server.requests import Prefix
@@ -30,13 +30,15 @@ class Loading:
         request: pb.LoadRequest,
         wait_seconds: float,
         finish: Callable[[Prompt, Sources], pb.Result],
+        read_shared: Callable[[Prompt, int, int], Future[Fetched]] | None,
     ) -> None:
         namespace, start = prefix.namespace, prefix.start
-        self._state, self._readers, self._finish = state, readers, finish
+        self._state, self._finish = state, finish
+        self._reads = {DISK: lambda *blocks: readers.submit(fetch, state, *blocks), SHARED: read_shared}
         self._gpu, self._wait_seconds, self._size = request.gpu, wait_seconds, namespace.block_bytes
         with state.change() as ledger:
-            self._prompt = prefix.prompt(ledger)
-            sources = ledger.match(self._prompt, start, request.gpu)
+            self._prompt = prefix.prompt(ledger, create=prefix.reach > 0)
+            sources = prefix.match(ledger, self._prompt, request.gpu)
             if request.HasField("max_blocks"):
                 sources = sources[: max(0, ledger.usable(self._prompt, start + request.max_blocks) - start)]
             self._sources = sources
@@ -109,10 +111,10 @@ class Loading:
     def _plan_ahead(self) -> None:
         while self._planned < self._end and len(self._ahead) < self._reads_ahead:
             rest = self._sources[self._planned - self._start :]
-            limit = self._read_blocks if rest[0] == DISK else max(1, BATCH_BYTES // self._size)
+            read = self._reads.get(rest[0])
+            limit = self._read_blocks if read else max(1, BATCH_BYTES // self._size)
             count = leading(rest[:limit] == rest[0])
-            job = (fetch, self._state, self._prompt, self._planned, count)
-            self._ahead.append((count, self._readers.submit(*job) if rest[0] == DISK else None))
+            self._ahead.append((count, read(self._prompt, self._planned, count) if read else None))
             self._planned += count
 
     def _from_memory(self, count: int) -> Fetched:

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
-import xxhash
 
 from tierstore.config import format_size
 from tierstore.core.index import ABSENT, Keys, leading
@@ -41,7 +40,7 @@ class _Part:
 
     @property
     def file(self) -> str:
-        return hashlib.sha256(self.owner.namespace.id + self.name.encode()).hexdigest()
+        return "named/" + hashlib.sha256(self.owner.namespace.id + self.name.encode()).hexdigest()
 
     @property
     def size(self) -> int:
@@ -49,8 +48,7 @@ class _Part:
 
     def encode(self) -> bytes:
         fields = {"name": self.name, "namespace": self.owner.namespace.id.hex(), "epoch": self.owner.epoch}
-        data = json.dumps(fields | {"until": self.until, "keys": self.keys.tobytes().hex()}).encode()
-        return xxhash.xxh3_64_digest(data) + data
+        return json.dumps(fields | {"until": self.until, "keys": self.keys.tobytes().hex()}).encode()
 
 
 class NamedCaches:
@@ -69,12 +67,12 @@ class NamedCaches:
 
     def _restore(self) -> None:
         stale = []
-        for file, data in self._directory.named().items():
-            if xxhash.xxh3_64_digest(data[8:]) != data[:8]:
+        for file in self._directory.named():
+            if (data := self._directory.read(file)) is None:
                 log.warning("a named cache's file fails its checksum, so its name is lost")
                 stale.append(file)
                 continue
-            fields = json.loads(data[8:])
+            fields = json.loads(data)
             owner = self._ledger.owners.by_id.get(bytes.fromhex(fields["namespace"]))
             part = owner and _Part(fields["name"], owner, key_array(bytes.fromhex(fields["keys"])), fields["until"])
             if part and part.owner.epoch == fields["epoch"] and part.file == file:
@@ -83,7 +81,7 @@ class NamedCaches:
                 stale.append(file)
         self._pin(self._parts.values())
         for file in stale:
-            self._directory.save_named(file, None)
+            self._directory.write(file, None)
 
     def __len__(self) -> int:
         return len({(part.owner.namespace.tenant, part.name) for part in self._live()})
@@ -92,6 +90,7 @@ class NamedCaches:
         prefix, wait = read_prefix(request.prefix), read_wait(request.wait_seconds)
         if not 0 < len(request.name.encode()) <= MAX_NAME_BYTES:
             raise ValueError(f"a name must have 1 to {MAX_NAME_BYTES} bytes")
+        self._state.require_disk()
         with self._state.change() as ledger:
             prompt = prefix.prompt(ledger)
             end = prefix.start + len(ledger.match(prompt, prefix.start))
@@ -100,7 +99,8 @@ class NamedCaches:
                     f"only {end * prefix.namespace.block_tokens:,} tokens of the prefix are held: store it"
                 )
             ledger.use(prompt, end)
-            part = _Part(request.name, prompt.owner, prefix.keys[prefix.start : end], self._until(request.ttl_seconds))
+            keys = prefix.keys[prefix.start : end].copy()  # A view would keep the whole request.
+            part = _Part(request.name, prompt.owner, keys, self._until(request.ttl_seconds))
             self._check_age(part)
             self._check_quota(part)
             self._coming.add(part)
@@ -165,7 +165,7 @@ class NamedCaches:
     def _write(self, files: dict[str, bytes | None]) -> None:
         try:
             for file, data in files.items() if self._state.disk else ():
-                self._directory.save_named(file, data)
+                self._directory.write(file, data)
         except OSError as error:
             raise Unavailable(f"cannot save the named cache: {error}") from None
 

@@ -29,6 +29,7 @@ _FIXED_AT_START = {
     "hbm": ("capacity",),
     "dram": ("capacity",),
     "disk": ("capacity", "path"),
+    "shared": ("url", "timeout"),
 }
 
 

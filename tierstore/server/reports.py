@@ -12,6 +12,7 @@ from tierstore.core.tier import CAUSES, Tier
 from tierstore.server.advice import advise
 from tierstore.server.named import NamedCaches
 from tierstore.server.requests import selects
+from tierstore.server.shared import SharedTier
 from tierstore.server.state import State
 from tierstore.wire import tierstore_pb2 as pb
 from tierstore.wire.messages import namespace_message
@@ -23,7 +24,8 @@ _MOST_LISTED = 1 << 16
 class Reports:
     """`_timing` guards the latencies."""
 
-    def __init__(self, state: State, named: NamedCaches) -> None:
+    def __init__(self, state: State, named: NamedCaches, shared: SharedTier | None) -> None:
+        self._shared = shared
         self._state, self._ledger, self._named, self._started = state, state.ledger, named, time.monotonic()
         kinds = [("lookup", ""), ("store", ""), *(("load", tier) for tier in ("", *state.tiers))]
         self._latencies = {
@@ -54,10 +56,17 @@ class Reports:
             )
         if self._state.disk:
             reply.tiers["disk"].capacity_bytes = self._state.disk.capacity
+        if shared := self._shared:
+            reply.tiers["shared"].admitted_bytes = shared.writer.written_bytes
+            reply.shared_reachable = shared.clears.reachable
+            reply.shared_errors = shared.valkey.errors + shared.reader.skipped
+            reply.shared_unwritten_blocks = shared.writer.unwritten_blocks
+            reply.shared_dropped_tokens = shared.writer.dropped_tokens
         return reply
 
     def _parts(self, name: str) -> list[Tier]:
-        return {"hbm": list(self._ledger.hbm.values()), "dram": [self._ledger.dram], "disk": [self._ledger.disk]}[name]
+        ledger = self._ledger
+        return {"hbm": list(ledger.hbm.values()), "dram": [ledger.dram], "disk": [ledger.disk], "shared": []}[name]
 
     def _tier_stats(self, name: str) -> pb.TierStats:
         parts, summed = self._parts(name), ("used_bytes", "kv_bytes", "tokens", "admitted_bytes")
@@ -89,7 +98,7 @@ class Reports:
             namespace=namespace_message(namespace), hit_tokens=owner.hit_tokens, miss_tokens=owner.miss_tokens
         )
         with self._state.lock:
-            for name in self._state.tiers:
+            for name in set(self._state.tiers) - {"shared"}:
                 parts = self._parts(name)
                 stats.tokens[name] = (
                     sum(int(tier.owner_blocks[owner.number]) for tier in parts) * namespace.block_tokens

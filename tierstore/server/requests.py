@@ -6,7 +6,7 @@ import numpy as np
 
 from tierstore.control import NO_CONTROL, Control
 from tierstore.core.index import Keys
-from tierstore.core.ledger import Ledger, Prompt
+from tierstore.core.ledger import MISS, SHARED, Ledger, Prompt, Sources
 from tierstore.keys import Namespace, block_keys, check_block_count, count_keys, key_array
 from tierstore.wire import tierstore_pb2 as pb
 from tierstore.wire.messages import read_control, read_namespace
@@ -24,9 +24,18 @@ class Prefix:
     start: int = 0
     control: Control = NO_CONTROL
     tokens: int = 0
+    reach: int = 0  # The blocks before this one that no local tier holds are in the shared tier.
 
     def prompt(self, ledger: Ledger, *, create: bool = False) -> Prompt:
         return ledger.prompt(self.namespace, self.keys, self.control, self.tokens, create=create)
+
+    def match(self, ledger: Ledger, prompt: Prompt, gpu: str | None = None) -> Sources:
+        """As `Ledger.match`, with the shared tier."""
+        if not self.reach:
+            return ledger.match(prompt, self.start, gpu)
+        sources = ledger.sources(ledger.rows(prompt, self.start, ledger.usable(prompt, self.reach)), gpu)
+        sources[sources == MISS] = SHARED
+        return sources
 
 
 def read_prefix(prefix: pb.Prefix) -> Prefix:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from tierstore.core.owners import selection_id
 from tierstore.errors import Unavailable
 from tierstore.keys import MAX_BLOCKS, TIERS
 from tierstore.server.access import Access
+from tierstore.server.clearing import Clearer
 from tierstore.server.errands import Errands
 from tierstore.server.loading import Loading
 from tierstore.server.named import NamedCaches
@@ -24,7 +26,8 @@ from tierstore.server.promoter import Promoter
 from tierstore.server.recorder import Recorder
 from tierstore.server.reloading import Reloader
 from tierstore.server.reports import Reports
-from tierstore.server.requests import DEFAULT_WAIT_SECONDS, Prefix, read_prefix, read_selection, read_wait
+from tierstore.server.requests import Prefix, read_prefix, read_selection, read_wait
+from tierstore.server.shared import SharedTier
 from tierstore.server.state import State
 from tierstore.server.storing import Storing
 from tierstore.server.transfer import BATCH_BYTES, Batch
@@ -48,13 +51,15 @@ class Service:
         read_config: Callable[[], Config] | None,
     ) -> None:
         self.state, self._ledger = state, state.ledger
-        self._directory, self._readers, self._promoter = directory, readers, promoter
+        self._readers, self._promoter = readers, promoter
         self.arena_socket, self._boot_id = "", secrets.token_hex(16)
         self.access, self.prefetches = Access(state.config), Errands("tierstore-prefetch")
         self._warmer, self._recorder = Warmer(state, self._prefetch), Recorder(self._boot_id)
         named = self._named = NamedCaches(state, directory)
-        reports = self._reports = Reports(state, named)
-        self._unmarked = 0  # Clears whose marks are not on disk
+        self._clearer, self._flushes = Clearer(state, directory), 0
+        url = state.config.shared.url
+        self.shared = SharedTier(state, url.whole, self._clearer, directory) if url else None
+        reports = self._reports = Reports(state, named, self.shared)
 
         self.create_named, self.list_named = named.create, named.select
         self.extend_named, self.delete_named = named.extend, named.delete
@@ -75,17 +80,20 @@ class Service:
         pool = self._promoter and self._promoter.pool(request.gpu)
         return pb.PoolReply(ipc_handle=pool.handle, address=pool.address) if pool else pb.PoolReply()
 
+    def _find(self, message: pb.Prefix) -> Prefix:
+        prefix = read_prefix(message)
+        return replace(prefix, reach=self.shared.reader.reach(prefix)) if self.shared and not message.local else prefix
+
     def lookup(self, message: pb.Prefix) -> pb.Result:
-        return self._look(read_prefix(message))
+        return self._look(time.monotonic(), self._find(message))
 
     def announce(self, message: pb.Prefix) -> pb.Result:
-        return self._look(read_prefix(message), count=True)
+        return self._look(time.monotonic(), self._find(message), count=True)
 
-    def _look(self, prefix: Prefix, *, count: bool = False) -> pb.Result:
-        began = time.monotonic()
+    def _look(self, began: float, prefix: Prefix, *, count: bool = False) -> pb.Result:
         with self.state.lock:
             prompt = prefix.prompt(self._ledger)
-            sources = self._ledger.match(prompt, prefix.start)
+            sources = prefix.match(self._ledger, prompt)
             end = prefix.start + len(sources)
             miss = self._ledger.explain(prompt, end)
             if count:
@@ -94,29 +102,34 @@ class Service:
         return self._result(prompt, sources, miss)
 
     def prefetch(self, message: pb.Prefix) -> pb.Result:
-        result = self._look(prefix := read_prefix(message))
+        result = self._look(time.monotonic(), prefix := self._find(message))
         if result.tokens > result.tiers.get("hbm", 0) + result.tiers["dram"]:
             self._prefetch(prefix)
         return result
 
     def _prefetch(self, prefix: Prefix) -> None:
+        def finish(prompt: Prompt, served: Sources) -> pb.Result:
+            self._share(prompt, prefix.start + len(served))
+            return pb.Result()
+
         def load() -> None:
             """It copies nothing and counts no hit."""
             room = self._ledger.room(self._ledger.dram, prefix.namespace.tenant)
             request = pb.LoadRequest(max_blocks=min(MAX_BLOCKS, room // 2 // prefix.namespace.block_bytes))
-            loading = Loading(self.state, self._readers, prefix, request, DEFAULT_WAIT_SECONDS, lambda *_: pb.Result())
-            with closing(loading):
+            with closing(self._loading(prefix, request, finish)) as loading:
                 while isinstance(loading.next(), Batch):
                     pass
 
         self.prefetches.submit(load)
 
     def touch(self, message: pb.Prefix) -> pb.Result:
-        prefix = read_prefix(message)
+        message.start = 0
+        prefix = self._find(message)
         with self.state.change() as ledger:
             prompt = prefix.prompt(ledger)
-            sources = ledger.match(prompt)
+            sources = prefix.match(ledger, prompt)
             ledger.use(prompt, len(sources))
+            self._share(prompt, len(sources))
             return self._result(prompt, sources, ledger.explain(prompt, len(sources)))
 
     def keep_warm(self, request: pb.KeepWarmRequest) -> pb.Result:
@@ -132,26 +145,45 @@ class Service:
             return self._result(prompt, sources, ledger.explain(prompt, prefix.start + len(sources)))
 
     def load(self, request: pb.LoadRequest) -> Loading:
-        began, prefix = time.monotonic(), read_prefix(request.prefix)
+        began, prefix = time.monotonic(), self._find(request.prefix)
 
         def finish(prompt: Prompt, served: Sources) -> pb.Result:
             end = prefix.start + len(served)
             with self.state.lock:
                 miss = self._ledger.explain(prompt, end)
+                if miss and end < self._ledger.usable(prompt, prefix.reach):
+                    miss = Miss("unavailable", end)
                 if miss and miss.reason == "unavailable" and request.HasField("max_blocks"):
                     miss = miss if len(served) < request.max_blocks else None  # The caller wanted no more.
                 self._count(prompt, served, end, miss)
+                self._share(prompt, end)
             if self._promoter and len(served):
                 self._promoter.submit(prompt, request.gpu)
             self._reports.timed("load", began, TIERS[served.max()] if len(served) else "")
             return self._result(prompt, served, miss)
 
-        return Loading(self.state, self._readers, prefix, request, read_wait(request.wait_seconds), finish)
+        return self._loading(prefix, request, finish)
+
+    def _loading(
+        self, prefix: Prefix, request: pb.LoadRequest, finish: Callable[[Prompt, Sources], pb.Result]
+    ) -> Loading:
+        read_shared = self.shared.reader.submit if self.shared else None
+        return Loading(self.state, self._readers, prefix, request, read_wait(request.wait_seconds), finish, read_shared)
 
     def store(self, request: pb.StoreRequest, batch_bytes: int = BATCH_BYTES) -> Storing:
         began, wait = time.monotonic(), None if request.no_wait else read_wait(request.wait_seconds)
-        prefix = read_prefix(request.prefix)
-        return Storing(self.state, prefix, wait, batch_bytes, lambda _: self._reports.timed("store", began))
+
+        def advanced(prompt: Prompt, end: int, ended: bool) -> None:
+            self._share(prompt, end)
+            if ended:
+                self._reports.timed("store", began)
+
+        return Storing(self.state, read_prefix(request.prefix), wait, batch_bytes, advanced)
+
+    def _share(self, prompt: Prompt, end: int) -> None:
+        if self.shared:
+            with self.state.lock:
+                self.shared.writer.offer(prompt, end)
 
     def _count(self, prompt: Prompt, served: Sources, end: int, miss: Miss | None) -> None:
         self._ledger.count(prompt, served, end, miss)
@@ -172,10 +204,13 @@ class Service:
             ledger.expire(ledger.rows(prompt, prefix.start))
             rows = ledger.rows(prompt, prefix.start)
             rows = ledger.evict(rows[rows != ABSENT], request.tier or None)
+            count = len(rows) if request.tier else int(np.count_nonzero(~ledger.last.holds(rows)))
             if request.tier == "dram":
                 self.state.wait(lambda: not ledger.backlog.unwritten[rows].any(), wait)
                 ledger.expire(rows)
-        return pb.Result(tokens=len(rows) * prefix.namespace.block_tokens)
+            if self.shared and request.tier in ("", "shared"):
+                count = max(count, self.shared.writer.delete(prompt.owner, prefix.keys[prefix.start :], wait))
+        return pb.Result(tokens=count * prefix.namespace.block_tokens)
 
     def clear(self, message: pb.Namespace) -> pb.Result:
         return self._clear(read_namespace(message).id)
@@ -187,35 +222,32 @@ class Service:
         return self._clear(selection_id(model, tenant))
 
     def _clear(self, name: bytes) -> pb.Result:
-        with self.state.change() as ledger:
-            known = len(ledger.owners.by_id)
-            tokens, now = ledger.clear(name), ledger.now()
-            # Clears of what never existed must not fill the directory with marks.
-            unsure = self._unmarked > 0 or ledger.has_forgotten or not self.state.disk
-            needs_mark = unsure or len(ledger.owners.by_id) < known
-            self._unmarked += needs_mark
-        try:
-            if needs_mark:
-                self._directory.mark_cleared(name, now)
-                with self.state.lock:
-                    self._unmarked -= 1
-        except OSError as error:
-            raise Unavailable(f"cleared until the next restart only: cannot write to the disk tier: {error}") from None
+        if self.shared:
+            return pb.Result(tokens=self.shared.clears.clear(name))
+        tokens = self._clearer.begin({name})
+        self._clearer.finish()
         return pb.Result(tokens=tokens)
 
     def flush(self, request: pb.FlushRequest, cancelled: Callable[[], bool] = lambda: False) -> pb.FlushReply:
-        backlog, ticket, done = self._ledger.backlog, request.ticket, True
         wait = read_wait(request.wait_seconds, 0) or None
-        if self.state.config.disk.capacity and not self.state.disk:
-            raise Unavailable(f"nothing reaches the disk tier, which is off: {self.state.off['disk']}")
+        self.state.require_disk()
         with self.state.change() as ledger:
-            if ticket > backlog.flushes_asked:
-                raise ValueError(f"ticket {ticket} is not from this daemon")
-            if self.state.disk:
-                ticket = ticket or ledger.flush()
-                self.state.wait(lambda: backlog.flushes_done >= ticket or cancelled(), wait)
-                done = backlog.flushes_done >= ticket
+            if request.ticket > self._flushes:
+                raise ValueError(f"ticket {request.ticket} is not from this daemon")
+            ticket = request.ticket or self.begin_flush()
+            self.state.wait(lambda: self.flushed(ticket) or cancelled(), wait)
             if self.state.closing:
                 raise Unavailable("the daemon is shutting down")
-            dropped = ledger.counters.dropped_tokens
+            done, dropped = self.flushed(ticket), ledger.counters.dropped_tokens
         return pb.FlushReply(done=done, ticket=ticket, dropped_tokens=dropped, boot_id=self._boot_id)
+
+    def begin_flush(self) -> int:
+        """With the lock held. Return a ticket."""
+        self._flushes = self._ledger.flush() if self.state.disk else self._flushes + 1
+        if self.shared:
+            self.shared.writer.flush(self._flushes)
+        return self._flushes
+
+    def flushed(self, ticket: int) -> bool:
+        on_disk = not self.state.disk or self._ledger.backlog.flushes_done >= ticket
+        return on_disk and (not self.shared or self.shared.writer.flushes_done >= ticket)

@@ -10,6 +10,7 @@ from tierstore.config import Config
 from tierstore.core.index import Rows
 from tierstore.core.ledger import Ledger
 from tierstore.core.space import Places
+from tierstore.errors import Unavailable
 from tierstore.keys import ITEM_BYTES, TIERS
 from tierstore.tiers.arena import Arena
 from tierstore.tiers.disk.format import Block, DiskError
@@ -37,6 +38,11 @@ class State:
     @property
     def tiers(self) -> list[str]:
         return [name for name in TIERS if name not in self.off]
+
+    def require_disk(self) -> None:
+        """For calls that promise the disk, if the config has one."""
+        if self.config.disk.capacity and not self.disk:
+            raise Unavailable(f"nothing reaches the disk tier, which is off: {self.off['disk']}")
 
     @contextmanager
     def change(self) -> Iterator[Ledger]:

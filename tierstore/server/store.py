@@ -55,6 +55,7 @@ class Store:
             raise ValueError(f"dram.capacity is {wanted}, but this machine has {limit} of memory")
         self._config = config
         self._off = {"hbm": "its capacity is 0" if config.hbm.capacity == 0 else cuda.why_no_gpu()}
+        self._off["shared"] = None if config.shared.url else "it has no url"
         with ExitStack() as stack:
             memory = arena.create(config.dram.capacity)
             stack.callback(os.close, memory)
@@ -69,6 +70,7 @@ class Store:
             ledger = Ledger(*tiers, clock or steady_clock(), config.terms)
             if catalog:
                 restore(ledger, catalog, directory)
+            ledger.counters.disk_errors += disk.replacements if disk else 0
             state = self._state = State(config, ledger, arena.Arena(memory, owner=True), disk)
             state.off = {name: reason for name, reason in self._off.items() if reason}
             state.arena.warm()
@@ -78,6 +80,8 @@ class Store:
             self.arena_server = ArenaServer(self.service, memory)
 
             stack.callback(readers.shutdown, cancel_futures=True)
+            if self.service.shared:
+                stack.callback(self.service.shared.close)
             stack.callback(self.service.prefetches.close)
             if promoter:
                 stack.callback(promoter.close)
@@ -115,12 +119,16 @@ class Store:
             "dram": (format_size(config.dram.capacity), config.dram),
             "disk": (f"{format_size(config.disk.capacity)} in {config.disk.path}, {disk.tokens:,} tokens", config.disk),
         }
-        return [
+        lines = [
             f"{name}: off, {reason}"
             if (reason := self._off.get(name))
             else f"{name}: {size}, ttl {format_seconds(rules.ttl)}, {rules.policy}, units of {rules.granularity} tokens"
             for name, (size, rules) in tiers.items()
         ]
+        if shared := self.service.shared:
+            state = "" if shared.clears.reachable else ", not reachable yet"
+            lines.append(f"shared: {config.shared.url}, ttl {format_seconds(config.shared.ttl)}{state}")
+        return lines
 
     def _sweep(self) -> None:
         while not self._stopped.wait(_SWEEP_SECONDS):
@@ -134,13 +142,13 @@ class Store:
             with self._state.change() as ledger:
                 ledger.frozen = True
             self.arena_server.close()
-            if self._state.disk:
-                with self._state.change():
-                    ticket = ledger.flush()
-                    ledger.backlog.put_first(ledger.hottest_first(np.flatnonzero(ledger.backlog.unwritten)))
-                    deadline = self._state.config.server.shutdown_deadline
-                    if not self._state.wait(lambda: ledger.backlog.flushes_done >= ticket, min(deadline, 1e6)):
-                        log.warning("server.shutdown_deadline passed with %d blocks unwritten", ledger.backlog.count)
+            with self._state.change():
+                ledger.expire(ledger.disk.heap.members())  # Or a clock that is set back would revive them
+                ticket = self.service.begin_flush()
+                ledger.backlog.put_first(ledger.hottest_first(np.flatnonzero(ledger.backlog.unwritten)))
+                deadline = self._state.config.server.shutdown_deadline
+                if not self._state.wait(lambda: self.service.flushed(ticket), min(deadline, 1e6)):
+                    log.warning("server.shutdown_deadline passed with %d blocks not on disk", ledger.backlog.count)
 
     def _stop(self) -> None:
         self._stopped.set()

@@ -24,12 +24,15 @@ class Storing:
         prefix: Prefix,
         wait_seconds: float | None,
         batch_bytes: int,
-        finish: Callable[[Prompt], None],
+        advanced: Callable[[Prompt, int, bool], None],
     ) -> None:
-        """Without `wait_seconds` the store never waits, and keeps only what DRAM has room for."""
+        """Without `wait_seconds` the store never waits, and keeps only what DRAM has room for.
+
+        `advanced` is told the block that the store has reached, and whether it has ended there.
+        """
         namespace, start = prefix.namespace, prefix.start
         self._state, self._wait_seconds, self._size = state, wait_seconds, namespace.block_bytes
-        self.blocks, self._finish, self._written = len(prefix.keys), finish, NO_ROWS
+        self.blocks, self._advanced, self._written = len(prefix.keys), advanced, NO_ROWS
         self._batch = max(1, batch_bytes // self._size)
         with state.change() as ledger:
             self._fit = ledger.room(ledger.dram, namespace.tenant) // self._size
@@ -53,11 +56,13 @@ class Storing:
                 self._written = np.concatenate([self._written, ledger.index.depth[new]])
                 self._holds += ledger.hold(ledger.rows(self._prompt, self._at, self._at + len(blocks)))
                 self._at += len(blocks)
+            reached = min(self._at, self._prompt.length)
             if self._reserve():
+                self._advanced(self._prompt, reached, False)
                 return Batch(self._at, len(self._places), ledger.dram.space.extents(self._places, self._size))
             self.close()
             held, block_tokens = len(ledger.match(self._prompt)), self._prompt.owner.namespace.block_tokens
-            self._finish(self._prompt)
+            self._advanced(self._prompt, min(self._at, self._prompt.length), True)
         return pb.Result(tokens=held * block_tokens, written_tokens=int((self._written < held).sum()) * block_tokens)
 
     def _swap_places(self, places: Places) -> Places:

@@ -1,5 +1,6 @@
 """Heartbeats that keep prefixes in memory."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,8 @@ from tierstore.core.ledger import Prompt
 from tierstore.server.requests import Prefix
 from tierstore.server.state import State
 
-MAX_WARM, MAX_TENANT_WARM = 1 << 13, 1 << 10
+MAX_BLOCKS, MAX_TENANT_BLOCKS = 1 << 23, 1 << 20
+_LEAST_BLOCKS = 1 << 10  # What a shorter prefix counts as
 
 
 @dataclass
@@ -26,19 +28,22 @@ class Warmer:
 
     def keep(self, prefix: Prefix, prompt: Prompt, seconds: float) -> None:
         """With the lock held, and the prompt just used."""
-        ledger, tenant, name = (
-            self._state.ledger,
-            prefix.namespace.tenant,
-            (prefix.namespace.id, prefix.keys[-1:].tobytes()),
-        )
+        ledger, name = self._state.ledger, (prefix.namespace.id, prefix.keys[-1:].tobytes())
         self._warm.pop(name, None)
         if seconds and prompt.length > prefix.start:
-            own = sum(warm.prefix.namespace.tenant == tenant for warm in self._warm.values())
-            if len(self._warm) >= MAX_WARM or (tenant in ledger.terms.quotas and own >= MAX_TENANT_WARM):
-                raise ValueError(f"the limit is {MAX_WARM:,} warm prefixes, and {MAX_TENANT_WARM:,} for one tenant")
+            self._check_room(prefix.namespace.tenant, prompt.length)
             held = replace(prefix, keys=prefix.keys[: prompt.length].copy())
             self._warm[name] = _Warm(held, prompt.time + min(seconds, ledger.terms.max_ttl) * 1e6)
             self._schedule(self._warm[name], prompt)
+
+    def _check_room(self, tenant: str, blocks: int) -> None:
+        taken = Counter({tenant: max(blocks, _LEAST_BLOCKS)})
+        for warm in self._warm.values():
+            taken[warm.prefix.namespace.tenant] += max(len(warm.prefix.keys), _LEAST_BLOCKS)
+        if taken.total() > MAX_BLOCKS or (
+            tenant in self._state.ledger.terms.quotas and taken[tenant] > MAX_TENANT_BLOCKS
+        ):
+            raise ValueError("too many prefixes are being kept warm: the limit is 8,192, and 1,024 for one tenant")
 
     def beat(self) -> None:
         with self._state.change() as ledger:

@@ -83,6 +83,9 @@ class Writer:
             except Full:
                 with self._state.lock:
                     tier.capacity = tier.used_bytes - tier.used_bytes // 32
+                if self._disk.has_not_filled():
+                    with self._state.lock:
+                        self._state.disk_failed("write to", Full("its file system is full, so it holds less"))
                 if not tries_left:
                     raise
             else:
@@ -131,8 +134,11 @@ class Writer:
         if not (reason := self._disk.why_lost()):
             return True
         with state.change():
-            ledger.drop(ledger.disk, ledger.disk.heap.members(), "corrupt")
+            ledger.drop(ledger.disk, rows := ledger.disk.heap.members(), "corrupt")
             ledger.backlog.take_deleted()
+            # What DRAM still holds is written again, ahead of any flush that is waiting.
+            ledger.backlog.write(rows := ledger.hottest_first(rows[ledger.dram.holds(rows)]))
+            ledger.backlog.put_first(rows)
             ledger.counters.disk_errors += 1
         try:
             self._disk.start_afresh(reason)

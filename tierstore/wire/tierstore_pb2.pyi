@@ -40,20 +40,22 @@ class Selection(_message.Message):
     def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ..., limit: _Optional[int] = ...) -> None: ...
 
 class Prefix(_message.Message):
-    __slots__ = ("namespace", "tokens", "keys", "start", "control", "prompt_tokens")
+    __slots__ = ("namespace", "tokens", "keys", "start", "control", "prompt_tokens", "local")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
     namespace: Namespace
     tokens: _containers.RepeatedScalarFieldContainer[int]
     keys: bytes
     start: int
     control: Control
     prompt_tokens: int
-    def __init__(self, namespace: _Optional[_Union[Namespace, _Mapping]] = ..., tokens: _Optional[_Iterable[int]] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., control: _Optional[_Union[Control, _Mapping]] = ..., prompt_tokens: _Optional[int] = ...) -> None: ...
+    local: bool
+    def __init__(self, namespace: _Optional[_Union[Namespace, _Mapping]] = ..., tokens: _Optional[_Iterable[int]] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., control: _Optional[_Union[Control, _Mapping]] = ..., prompt_tokens: _Optional[int] = ..., local: bool = ...) -> None: ...
 
 class Control(_message.Message):
     __slots__ = ("ttl_seconds", "breakpoints", "no_store")
@@ -370,7 +372,7 @@ class Latency(_message.Message):
     def __init__(self, call: _Optional[str] = ..., tier: _Optional[str] = ..., counts: _Optional[_Iterable[int]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class StatsReply(_message.Message):
-    __slots__ = ("uptime_seconds", "tiers", "namespaces", "hit_tokens", "miss_tokens", "stored_tokens", "dropped_tokens", "unwritten_blocks", "corrupt_blocks", "disk_errors", "requests", "misses", "miss_tokens_by_reason", "first_block_misses", "near_ttl_misses", "advice", "stored_bytes", "latency_bounds", "latencies", "named_caches")
+    __slots__ = ("uptime_seconds", "tiers", "namespaces", "hit_tokens", "miss_tokens", "stored_tokens", "dropped_tokens", "unwritten_blocks", "corrupt_blocks", "disk_errors", "requests", "misses", "miss_tokens_by_reason", "first_block_misses", "near_ttl_misses", "advice", "stored_bytes", "latency_bounds", "latencies", "named_caches", "shared_reachable", "shared_errors", "shared_unwritten_blocks", "shared_dropped_tokens")
     class TiersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -412,6 +414,10 @@ class StatsReply(_message.Message):
     LATENCY_BOUNDS_FIELD_NUMBER: _ClassVar[int]
     LATENCIES_FIELD_NUMBER: _ClassVar[int]
     NAMED_CACHES_FIELD_NUMBER: _ClassVar[int]
+    SHARED_REACHABLE_FIELD_NUMBER: _ClassVar[int]
+    SHARED_ERRORS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_UNWRITTEN_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_DROPPED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     uptime_seconds: float
     tiers: _containers.MessageMap[str, TierStats]
     namespaces: int
@@ -432,7 +438,11 @@ class StatsReply(_message.Message):
     latency_bounds: _containers.RepeatedScalarFieldContainer[float]
     latencies: _containers.RepeatedCompositeFieldContainer[Latency]
     named_caches: int
-    def __init__(self, uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Mapping[str, TierStats]] = ..., namespaces: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., miss_tokens: _Optional[int] = ..., stored_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., unwritten_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., disk_errors: _Optional[int] = ..., requests: _Optional[int] = ..., misses: _Optional[_Mapping[str, int]] = ..., miss_tokens_by_reason: _Optional[_Mapping[str, int]] = ..., first_block_misses: _Optional[int] = ..., near_ttl_misses: _Optional[int] = ..., advice: _Optional[_Iterable[str]] = ..., stored_bytes: _Optional[int] = ..., latency_bounds: _Optional[_Iterable[float]] = ..., latencies: _Optional[_Iterable[_Union[Latency, _Mapping]]] = ..., named_caches: _Optional[int] = ...) -> None: ...
+    shared_reachable: bool
+    shared_errors: int
+    shared_unwritten_blocks: int
+    shared_dropped_tokens: int
+    def __init__(self, uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Mapping[str, TierStats]] = ..., namespaces: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., miss_tokens: _Optional[int] = ..., stored_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., unwritten_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., disk_errors: _Optional[int] = ..., requests: _Optional[int] = ..., misses: _Optional[_Mapping[str, int]] = ..., miss_tokens_by_reason: _Optional[_Mapping[str, int]] = ..., first_block_misses: _Optional[int] = ..., near_ttl_misses: _Optional[int] = ..., advice: _Optional[_Iterable[str]] = ..., stored_bytes: _Optional[int] = ..., latency_bounds: _Optional[_Iterable[float]] = ..., latencies: _Optional[_Iterable[_Union[Latency, _Mapping]]] = ..., named_caches: _Optional[int] = ..., shared_reachable: bool = ..., shared_errors: _Optional[int] = ..., shared_unwritten_blocks: _Optional[int] = ..., shared_dropped_tokens: _Optional[int] = ...) -> None: ...
 
 class HelloRequest(_message.Message):
     __slots__ = ("token",)

@@ -134,7 +134,7 @@ class TierstoreServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Prefetch(self, request, context):
-        """As Lookup, and starts to move what is only on disk into DRAM, up to half of DRAM. That counts as a use.
+        """As Lookup, and starts to move what is below DRAM into it, up to half of DRAM. That counts as a use.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -236,7 +236,7 @@ class TierstoreServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Flush(self, request, context):
-        """Admin. Waits until all that is held is on disk.
+        """Admin. Waits until all that is held is on disk, and what is on its way to the shared tier has been sent.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

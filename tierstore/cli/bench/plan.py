@@ -59,5 +59,5 @@ def cases(models: list[str], shapes: list[str], dtype: str, tokens: str) -> list
 
 
 def tiers(text: str) -> list[str]:
-    wanted = {_one_of("tier", name, list(TIERS)) for name in text.split(",")}
+    wanted = {_one_of("tier", name, list(TIERS[:3])) for name in text.split(",")}
     return [tier for tier in TIERS if tier in wanted]

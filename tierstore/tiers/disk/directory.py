@@ -5,6 +5,8 @@ import re
 import threading
 from pathlib import Path
 
+import xxhash
+
 from tierstore.errors import Unavailable
 from tierstore.locks import lock_file
 from tierstore.tiers.disk.format import VERSION, DiskError
@@ -80,20 +82,29 @@ class Directory:
             elif (present := mark.with_suffix(f".{now:020}")) < mark:
                 mark.replace(present)
 
-    def named(self) -> dict[str, bytes]:
-        return {file.name: file.read_bytes() for file in self._named.iterdir()}
+    def named(self) -> list[str]:
+        return [f"named/{name}" for name in os.listdir(self._named)]
 
-    def save_named(self, name: str, data: bytes | None) -> None:
+    def read(self, name: str) -> bytes | None:
+        """What `write` put in a file. None if it is missing, or fails its checksum."""
+        try:
+            sealed = (self.path / name).read_bytes()
+        except FileNotFoundError:
+            return None
+        return sealed[8:] if xxhash.xxh3_64_digest(sealed[8:]) == sealed[:8] else None
+
+    def write(self, name: str, data: bytes | None) -> None:
         """Replace a file whole, or remove it. Durable on return."""
+        file = self.path / name
         if data is None:
-            (self._named / name).unlink(missing_ok=True)
+            file.unlink(missing_ok=True)
         else:
-            draft = self._named / "draft"
+            draft = file.with_name("draft")
             draft.touch(mode=0o600)
-            draft.write_bytes(data)
+            draft.write_bytes(xxhash.xxh3_64_digest(data) + data)
             _sync(draft)
-            draft.replace(self._named / name)
-        _sync(self._named)
+            draft.replace(file)
+        _sync(file.parent)
 
 
 def _sync(path: Path) -> None:
