@@ -15,15 +15,15 @@ class Heap:
     def __init__(self, index: Index) -> None:
         self._index = index
         self._rows = np.zeros(1, np.int32)  # From position 1
-        self._position = np.zeros(1, np.int32)  # 0 for a row that is not in the heap
+        self.position = np.zeros(1, np.int32)  # 0 for a row that is not in the heap
         self.rank = np.zeros(1, np.int64)
         self.count = 0
 
     def grow(self, size: int) -> None:
-        self._rows, self._position, self.rank = (grown(c, size) for c in (self._rows, self._position, self.rank))
+        self._rows, self.position, self.rank = (grown(c, size) for c in (self._rows, self.position, self.rank))
 
     def has(self, rows: Rows) -> Mask:
-        return self._position[rows] != 0
+        return self.position[rows] != 0
 
     def members(self) -> Rows:
         return self._rows[1 : self.count + 1].astype(np.int64)
@@ -33,15 +33,15 @@ class Heap:
 
     def put(self, rows: Rows, ranks: NDArray[np.int64]) -> None:
         """Add rows, or change their ranks."""
-        self.count = _put(self._rows, self._position, self.rank, self._index.depth, self.count, rows, ranks)
+        self.count = _put(self._rows, self.position, self.rank, self._index.depth, self.count, rows, ranks)
 
     def remove(self, rows: Rows) -> None:
-        self.count = _remove(self._rows, self._position, self.rank, self._index.depth, self.count, rows)
+        self.count = _remove(self._rows, self.position, self.rank, self._index.depth, self.count, rows)
 
     def lowest(self, limit: int) -> Rows:
         """The first rows in order. The heap keeps them."""
         rows = np.empty(min(limit, self.count), np.int64)
-        _pop(self._rows, self._position, self.rank, self._index.depth, self.count, rows)
+        _pop(self._rows, self.position, self.rank, self._index.depth, self.count, rows)
         self.count -= len(rows)
         self.put(rows, self.rank[rows])
         return rows

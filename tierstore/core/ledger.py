@@ -1,38 +1,27 @@
 """The state machine of the store: events in, decisions out."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierstore.control import NO_CONTROL, Control
-from tierstore.core.backlog import Backlog
+from tierstore.core.behind import WriteBehind
+from tierstore.core.history import History
 from tierstore.core.index import ABSENT, NO_ROWS, Index, Keys, Mask, Rows, grown, leading
 from tierstore.core.misses import Counters, Gone, Miss
 from tierstore.core.owners import MAX_NAMESPACES, MAX_TENANT_NAMESPACES, Owner, Owners
 from tierstore.core.policies import MAX_USES
+from tierstore.core.prompt import Prompt
 from tierstore.core.space import Places
 from tierstore.core.terms import Terms
 from tierstore.core.tier import CAUSES, Lease, Rules, Tier
-from tierstore.core.victims import trade, victims
+from tierstore.core.victims import trade, victims, weigh
 from tierstore.keys import TIERS, Namespace
 
 HBM, DRAM, DISK, SHARED, MISS = range(5)
 
 Sources = NDArray[np.int8]  # For each block, the fastest tier with a live copy, or MISS
-
-
-@dataclass
-class Prompt:
-    """One call's view of a prompt. All that the call does counts as one use, at `time`."""
-
-    owner: Owner
-    keys: Keys
-    time: int
-    control: Control = NO_CONTROL
-    tokens: int = 0  # Its length, if it is a whole prompt and not a part of one
-    length: int = 0  # The blocks that the call uses; `Ledger.use` sets it
 
 
 class Ledger:
@@ -46,10 +35,13 @@ class Ledger:
     def __init__(
         self, dram: tuple[int, Rules], disk: tuple[int, Rules], clock: Callable[[], float], terms: Terms | None = None
     ) -> None:
-        self.index, self.owners, self.backlog, self.counters = Index(), Owners(), Backlog(), Counters()
+        self.index, self.owners, self.counters, self._history = Index(), Owners(), Counters(), History()
         self.hbm: dict[str, Tier] = {}  # By GPU
-        self.dram = Tier("dram", *dram, self.index, self.owners)
-        self.disk = Tier("disk", *disk, self.index, self.owners)
+        self.dram = Tier("dram", *dram, self.index, self.owners, self._history.hazard)
+        self.disk = Tier("disk", *disk, self.index, self.owners, self._history.hazard)
+        behind = self._behind = WriteBehind(self.dram, self.disk, self.counters, self._history.hazard, self.now)
+        self.backlog, self.flush, self.hottest_first = behind.backlog, behind.flush, behind.hottest_first
+        self.written, self.not_written = behind.written, behind.not_written
         self.tier_hit_tokens, self.tier_hit_bytes = dict.fromkeys(TIERS, 0), dict.fromkeys(TIERS, 0)
         self.has_disk = self.disk.capacity > 0
         self.last = self.disk if self.has_disk else self.dram
@@ -57,9 +49,7 @@ class Ledger:
         self.has_forgotten = False  # Whether a namespace has left without a clear, so its records may still be on disk
         self.frozen = False  # Once clients are cut off they may still write to their places, so none is given again
         self.writing: Lease | None = None  # The DRAM blocks that the disk writer is reading
-        self._for_disk = np.zeros(1, np.bool_)  # In a whole unit of the disk's granularity
         self._passing = np.zeros(1, np.bool_)  # In DRAM only on its way to or from the disk
-        self._dropped = np.zeros(1, np.bool_)  # Meant for the disk, and did not get there
         self._gone = Gone()
         self._clock, self._clock_offset, self._last_time = clock, 0, 0
         self._sweep = 0
@@ -71,6 +61,7 @@ class Ledger:
         self.terms = terms
         for tier in self._tiers():
             tier.follow(rules[tier.name], terms.max_age)
+        self._behind.follow(getattr(rules["disk"], "write_budget", None) if self.has_disk else None)
 
     # Time
 
@@ -178,8 +169,9 @@ class Ledger:
         """Count a use of the prompt's first blocks, those that are held and those that the call will add."""
         prompt.length = length
         index, block_tokens = self.index, prompt.owner.namespace.block_tokens
-        self.expire(self.rows(prompt, 0, length))  # First, or the use would revive them
         rows = self.rows(prompt, 0, length)
+        if self.expire(rows):  # First, or the use would revive them
+            rows = self.rows(prompt, 0, length)
         held = rows[rows != ABSENT]
         index.used[held] = prompt.time
         index.uses[held] = np.minimum(index.uses[held] + 1, MAX_USES)
@@ -192,6 +184,7 @@ class Ledger:
             index.depth[held[shallow]] = blocks[shallow]
             for heap, some in moved:
                 heap.put(some, heap.rank[some])
+        self._observe(prompt, rows, storing=storing)
         for tier in self._tiers():
             holds = tier.holds(rows)
             if not tier.policy.follows_use:
@@ -199,8 +192,34 @@ class Ledger:
                 holds[missing[-1] if len(missing) else 0 :] = False
             tier.rank(rows[holds])
         self._passing[rows[: self.dram.admits(length, block_tokens)]] = False
-        self._want_on_disk(rows[: self.disk.admits(length, block_tokens)])
-        self.backlog.touch(held[self.disk.holds(held)])
+        if self.has_disk:
+            self._behind.want(rows[: self.disk.admits(length, block_tokens)], prompt)
+            self.backlog.touch(held[self.disk.holds(held)])
+
+    def _observe(self, prompt: Prompt, rows: Rows, *, storing: bool) -> None:
+        """Learn from a use, and let its threads claim its rows."""
+        owner, keys, learners = prompt.owner, prompt.keys, [(t, t.claims) for t in self._tiers() if t.claims]
+        if not owner.retired and len(keys) and (learners or self._behind.allowance):
+            prompt.threads = self._history.observe(
+                owner.number, keys, prompt.time / 1e6, leading(rows != ABSENT), storing=storing, whole=prompt.tokens > 0
+            )
+        for tier, claims in learners:
+            for thread in prompt.threads:
+                claims.renew(thread, rows[: thread.length], self._last_time, tier.unit(owner.namespace.block_tokens))
+
+    def offer(self, prompt: Prompt, start: int, end: int) -> int:
+        """How far a store that no one waits for should go, after its `use`.
+
+        Where DRAM is the last tier and is full, the adaptive policy declines what is worse than all that it holds.
+        """
+        dram, size = self.dram, prompt.owner.namespace.block_bytes
+        if self.has_disk or not dram.claims or not prompt.threads:
+            return end
+        absent = self.rows(prompt, 0, end) == ABSENT
+        count = int(np.count_nonzero(absent[start:]))
+        if count * size <= dram.space.free:
+            return end
+        return min(end, start if absent[:start].any() else weigh(dram, prompt.threads, count, size))
 
     def _lengthen(self, prompt: Prompt, blocks: Rows, rows: Rows, *, storing: bool, new: bool = False) -> None:
         """Give rows the ttl that a call asks for, unless they have a longer one: other requests may count on that."""
@@ -222,17 +241,11 @@ class Ledger:
             rows = index.find(owner.number, keys)
             found.append(rows[rows != ABSENT])
             index.kept_until[found[-1]] = until
-            self._want_on_disk(found[-1])
+            self._behind.want(found[-1])
         owner.pinned = np.unique(np.concatenate(found))
         changed = np.union1d(before, owner.pinned)
         self.last.rank(changed[self.last.holds(changed)])
         self.backlog.touch(changed[self.disk.holds(changed)])
-
-    def _want_on_disk(self, rows: Rows) -> None:
-        if self.has_disk:
-            rows = rows[self.dram.holds(rows) & ~self.disk.holds(rows)]
-            self._for_disk[rows] = True
-            self.backlog.write(rows[self.disk.fresh(rows, self.now())])
 
     def count(self, prompt: Prompt, sources: Sources, end: int, miss: Miss | None) -> None:
         """Record a call that was served the blocks in `sources`, and lacked those from `end` on if there is a miss."""
@@ -256,7 +269,7 @@ class Ledger:
     # Adding
 
     def add_gpu(self, gpu: str, capacity: int, rules: Rules) -> None:
-        pool = self.hbm[gpu] = Tier("hbm", capacity, rules, self.index, self.owners)
+        pool = self.hbm[gpu] = Tier("hbm", capacity, rules, self.index, self.owners, self._history.hazard)
         pool.follow(rules, self.terms.max_age)
         self.dram.above.append(pool)
 
@@ -295,19 +308,23 @@ class Ledger:
         owner, index = prompt.owner, self.index
         new = np.zeros(len(blocks), np.bool_)
         if not owner.retired:
-            self.expire(index.find(owner.number, prompt.keys[blocks]))
-            new = index.find(owner.number, prompt.keys[blocks]) == ABSENT
+            if (found := index.find(owner.number, prompt.keys[blocks])).any() and self.expire(found):
+                found = index.find(owner.number, prompt.keys[blocks])
+            new = found == ABSENT
         self.dram.space.give(places[~new], owner.namespace.block_bytes)
         blocks, places = blocks[new], places[new]
         rows = index.add(owner.number, prompt.keys[blocks])
         self._grow()
         index.depth[rows], index.born[rows], index.used[rows], index.uses[rows] = blocks, prompt.time, prompt.time, 1
-        self._for_disk[rows] = self._dropped[rows] = False
+        self._behind.wanted[rows] = self._behind.dropped[rows] = False
         self._lengthen(prompt, blocks, rows, storing=True, new=True)
         parents = index.find(owner.number, prompt.keys[blocks[blocks > 0] - 1])
         index.continued[parents] = parents != ABSENT
+        for tier in self._tiers():
+            if tier.claims:
+                tier.claims.add(prompt.threads, blocks, rows)
         self.promote(self.dram, prompt, blocks, rows, places)
-        self._want_on_disk(rows[blocks < self.disk.admits(prompt.length, owner.namespace.block_tokens)])
+        self._behind.want(rows[blocks < self.disk.admits(prompt.length, owner.namespace.block_tokens)], prompt)
         self.counters.stored_tokens += len(rows) * owner.namespace.block_tokens
         self.counters.stored_bytes += len(rows) * owner.namespace.block_bytes
         return rows
@@ -330,29 +347,17 @@ class Ledger:
         if entries["ttl"].any():
             index.ttl[rows], index.has_terms = np.minimum(entries["ttl"], self.terms.max_ttl), True
         self.disk.admit(rows, entries["size"])
-        self.disk.admitted_bytes, self._for_disk[rows] = 0, True
+        self.disk.admitted_bytes, self._behind.wanted[rows] = 0, True
 
     def _grow(self) -> None:
         size = self.index.size
         if size > len(self._passing):
-            self._passing, self._for_disk, self._dropped = (
-                grown(column, size) for column in (self._passing, self._for_disk, self._dropped)
-            )
-            self.backlog.grow(size)
-        for tier in self._tiers():
+            self._passing = grown(self._passing, size)
+            self._behind.grow(size)
+        for tier in (*self.hbm.values(), self.dram, self.disk):
             tier.grow(size)
 
     # Writing behind
-
-    def flush(self) -> int:
-        """Queue all that belongs on disk and is not there, and return the backlog's ticket."""
-        rows = self.dram.heap.members()
-        rows = rows[self._for_disk[rows] & ~self.disk.holds(rows)]
-        self._want_on_disk(self.hottest_first(rows))
-        return self.backlog.flush()
-
-    def hottest_first(self, rows: Rows) -> Rows:
-        return rows[np.lexsort((self.index.depth[rows], -self.disk.ranks(rows)))]
 
     def room_on_disk(self, rows: Rows, sizes: NDArray[np.int64]) -> Mask:
         """Evict to fit records, within each tenant's quota and then the capacity, and say which fit."""
@@ -368,18 +373,6 @@ class Ledger:
         fits[within], lowest = trade(disk, rows[within], sizes[within], disk.capacity - disk.used_bytes)
         self._evict(disk, lowest, "room")
         return fits
-
-    def written(self, rows: Rows, sizes: NDArray[np.int64]) -> None:
-        self.disk.admit(rows, sizes)
-        self._for_disk[rows], self._dropped[rows] = True, False
-        self.backlog.settle(rows)
-
-    def not_written(self, rows: Rows) -> None:
-        """Count the blocks as dropped, once. Only another use sends them to the disk again."""
-        rows = rows[self.backlog.unwritten[rows]]
-        self.counters.dropped_tokens += self.tokens(rows)
-        self._for_disk[rows], self._dropped[rows] = False, True
-        self.backlog.settle(rows)
 
     # Removing
 
@@ -414,16 +407,21 @@ class Ledger:
             self.owners.retire(owner)
         return tokens
 
-    def expire(self, rows: Rows) -> None:
-        """Drop the copies that are past their time. One under a lease stays while the block is live elsewhere."""
-        now = self.now()
+    def expire(self, rows: Rows) -> bool:
+        """Drop the copies that are past their time, and say whether there were any.
+
+        One under a lease stays while the block is live elsewhere.
+        """
+        now, found = self.now(), False
         for tier in self._tiers():
             dead = rows[tier.holds(rows) & ~self._live(tier, rows, now)]
             if len(dead):
+                found = True
                 dead = dead[~tier.leased(dead) | (self.sources(dead) == MISS)]
                 fresh, young = tier.fresh(dead, now), tier.young(dead, now)
                 for cause, chosen in (("passed", fresh), ("ttl", young & ~fresh), ("max_age", ~young)):
                     self.drop(tier, dead[chosen], cause)
+        return found
 
     def sweep(self, limit: int) -> None:
         """Expire the next rows in turn. Lookups do not rely on this: it only frees the room."""
@@ -452,7 +450,7 @@ class Ledger:
         tier.remove(rows, cause)
         index, rows = self.index, rows[~self.dram.holds(rows) & ~self.disk.holds(rows)]
         if cause != "cleared":
-            dropped = self._dropped[rows]
+            dropped = self._behind.dropped[rows]
             for reason, some in ((CAUSES[cause], rows[~dropped]), ("dropped", rows[dropped])):
                 if len(some):
                     self._gone.remember(index.namespace[some], index.key[some], index.used[some], reason)
@@ -466,7 +464,7 @@ class Ledger:
     # Measuring
 
     def _tiers(self) -> list[Tier]:
-        return [*self.hbm.values(), self.dram, self.disk]
+        return [*self.hbm.values(), self.dram, self.disk] if self.has_disk else [*self.hbm.values(), self.dram]
 
     def tokens(self, rows: Rows) -> int:
         return int(self.owners.block_tokens[self.index.namespace[rows]].sum())

@@ -20,9 +20,12 @@ class Policy:
     rank: Callable[[NDArray[Any], NDArray[Any]], NDArray[np.int64]]
     # If false, a block is ranked when it enters the tier, and again only when a prompt adds blocks after it.
     follows_use: bool = True
+    # If true, blocks that no thread claims rank below all others, and claims are cut by what the traffic has taught.
+    learns: bool = False
 
 
 POLICIES = {
+    "adaptive": Policy(lambda used, uses: used, learns=True),
     "lru": Policy(lambda used, uses: used),
     "lfu": Policy(lambda used, uses: uses.astype(np.int64) << _TIME_BITS | used),
     "fifo": Policy(lambda used, uses: used, follows_use=False),

@@ -7,7 +7,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tierstore.core.backlog import Backlog
+from tierstore.core.claims import CLAIMED, Claims
+from tierstore.core.hazard import Hazard
 from tierstore.core.heap import Heap
+from tierstore.core.history import Thread
 from tierstore.core.index import Index, Mask, Rows, grown
 from tierstore.core.owners import Owners
 from tierstore.core.policies import POLICIES
@@ -40,9 +44,10 @@ class Rules(Protocol):
 class Tier:
     """`where` is a block's place in `space`. The disk has no `space`, and there `where` is the record's size."""
 
-    def __init__(self, name: str, capacity: int, rules: Rules, index: Index, owners: Owners) -> None:
+    def __init__(self, name: str, capacity: int, rules: Rules, index: Index, owners: Owners, hazard: Hazard) -> None:
         self.name, self.capacity = name, capacity
-        self.index, self.owners = index, owners
+        self.index, self.owners, self._hazard = index, owners, hazard
+        self.backlog: Backlog | None = None  # Of the rows that wait here to be written to the next tier
         self.is_last = False  # The slowest tier, where a request's ttl counts and named caches are kept
         self.above: list[Tier] = []  # Those whose copies need this one's
         self.space = Space(0 if name == "disk" else capacity)
@@ -53,8 +58,10 @@ class Tier:
         self.used_bytes = self.kv_bytes = self.tokens = self.admitted_bytes = 0
         self.owner_blocks, self.owner_bytes = np.zeros(1, np.int64), np.zeros(1, np.int64)  # By owner's number
         self.reserved_bytes: Counter[str] = Counter()  # By tenant, for stores under way
+        self.shortlists: dict[str, tuple[Rows, NDArray[np.int64]]] = {}  # By tenant: its lowest rows, and their ranks
         self.removed_blocks = dict.fromkeys(CAUSES, 0)
         self.rules, self.policy, self.max_age = rules, POLICIES[rules.policy], rules.max_age
+        self.claims = Claims(index, self.heap, hazard) if self.policy.learns else None
         self.grow(index.size)
 
     def follow(self, rules: Rules, max_age: float = math.inf) -> None:
@@ -62,12 +69,15 @@ class Tier:
         policy, self.policy = self.policy, POLICIES[rules.policy]
         self.rules, self.max_age = rules, min(rules.max_age, max_age)
         if policy is not self.policy:
+            self.claims = Claims(self.index, self.heap, self._hazard) if self.policy.learns else None
             self.rank(self.heap.members())
 
     def grow(self, size: int) -> None:
         if size > len(self.where):
             self.where, self.leases, self.version = (grown(c, size) for c in (self.where, self.leases, self.version))
             self.heap.grow(size)
+            if self.claims:
+                self.claims.counts = grown(self.claims.counts, size)
         if (owners := len(self.owners.block_bytes)) > len(self.owner_bytes):
             self.owner_blocks, self.owner_bytes = grown(self.owner_blocks, owners), grown(self.owner_bytes, owners)
 
@@ -111,10 +121,17 @@ class Tier:
 
     def ranks(self, rows: Rows) -> NDArray[np.int64]:
         ranks = self.policy.rank(self.index.used[rows], self.index.uses[rows])
+        if self.claims:
+            ranks += (self.claims.counts[rows] > 0) * CLAIMED
         return np.where(self.pinned(rows), _LAST_TO_GO, ranks) if self.index.has_terms else ranks
 
     def rank(self, rows: Rows) -> None:
         self.heap.put(rows, self.ranks(rows))
+
+    def release(self, count: int, offered: list[Thread]) -> bool:
+        """As `Claims.release`. A block keeps its claim while it is leased or unwritten."""
+        unwritten = self.backlog.unwritten if self.backlog else np.zeros(0, np.bool_)
+        return self.claims is not None and self.claims.release(count, (self.leases, unwritten), offered)
 
     def sizes(self, rows: Rows) -> NDArray[np.int64]:
         return self.where[rows] if self.name == "disk" else self.owners.block_bytes[self.index.namespace[rows]]
