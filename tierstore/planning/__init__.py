@@ -1,0 +1,1 @@
+"""Replays recorded traffic through the server's own ledger, to choose its settings."""
