@@ -38,7 +38,8 @@ class Side:
 
     server: Server
     settle: Callable[[], object]  # Waits for work left in the background, which would fall on the other's turn
-    seconds: list[float] = field(default_factory=list)
+    serving: list[float] = field(default_factory=list)  # For each turn, the seconds until its last reply
+    seconds: list[float] = field(default_factory=list)  # The same, and then to settle
     answers: list[Answer] = field(default_factory=list)
     prompt_tokens: int = 0
 
@@ -46,6 +47,7 @@ class Side:
         began = perf_counter()
         with ThreadPoolExecutor(USERS) as users:
             answers = list(users.map(lambda prompt: self.server.complete(prompt, reply, stream=True), prompts))
+        self.serving.append(perf_counter() - began)
         self.settle()
         self.seconds.append(perf_counter() - began)
         self.answers += answers
@@ -128,9 +130,10 @@ def never_hit(daemon: ScratchDaemon, seconds: float = 150) -> None:
         on_disk = client.stats()["tiers"]["disk"]["tokens"]
     assert on_disk >= attached.prompt_tokens, "some KV was not stored, which would hide its cost"
     report({"never hits": sides})
-    extra = [100 * (ours / theirs - 1) for ours, theirs in zip(attached.seconds, plain.seconds, strict=True)]
-    margin = 2 * stdev(extra) / len(extra) ** 0.5
-    print(f"{mean(extra):+.1f}% ± {margin:.1f} (two standard errors) in time, over {len(extra)} pairs of turns")
+    print(f"Extra time over {len(plain.seconds)} pairs of turns, with two standard errors:")
+    for until, turns in (("the last reply", attached.serving), ("all of the KV is on disk", attached.seconds)):
+        extra = [100 * (ours / theirs - 1) for ours, theirs in zip(turns, plain.serving, strict=True)]
+        print(f"{mean(extra):+.1f}% ± {2 * stdev(extra) / len(extra) ** 0.5:.1f} until {until}")
 
 
 def restart(daemon: ScratchDaemon, rounds: int = 5) -> None:
