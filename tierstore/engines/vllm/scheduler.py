@@ -4,8 +4,8 @@ import logging
 import math
 import time
 from collections import Counter
-from concurrent.futures import Future, wait
-from dataclasses import asdict, dataclass, replace
+from concurrent.futures import wait
+from dataclasses import replace
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -15,15 +15,15 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.kv_cache_interface import get_reusable_prefix_length
 from vllm.v1.request import Request, RequestStatus
 
-from tierstore.client.results import Usage
-from tierstore.engines.vllm.asks import Ask, read_ask
+from tierstore.engines.vllm.asks import read_ask
 from tierstore.engines.vllm.errands import Errand, Errands
-from tierstore.engines.vllm.finder import PATIENCE_SECONDS, Finder, Group, Match, Query, Shortfall
+from tierstore.engines.vllm.finder import PATIENCE_SECONDS, Finder, Group, Query, Shortfall
 from tierstore.engines.vllm.identity import Adapters, model_scope
 from tierstore.engines.vllm.keys import RequestKeys
 from tierstore.engines.vllm.messages import Jobs, Load, Report, Run, Shards
 from tierstore.engines.vllm.options import Options
 from tierstore.engines.vllm.saver import Saver, Source
+from tierstore.engines.vllm.track import Track
 from tierstore.errors import Unavailable
 from tierstore.keys import SPAN_TOKENS
 
@@ -33,50 +33,6 @@ _STEP_WAIT_SECONDS = 0.005  # For all of a step's lookups. Most end sooner, and 
 _FRESH_SECONDS = 1
 _FIRST_PREFILL_RATE = 1000  # Tokens a second, until a prefill has been timed
 _TIMED_TOKENS = 256  # A shorter prefill is mostly fixed costs
-
-
-@dataclass
-class _Track:
-    request: Request
-    keys: RequestKeys
-    ask: Ask
-    error: str | None  # What was wrong with the ask
-    errand: tuple[Errand, Future[dict[str, Any]], float] | None = None  # With its reply, and until when that is awaited
-    announced: bool = False
-    lookup: Future[Match] | None = None
-    local: int = 0  # The engine's own hit, at the last lookup
-    asked: float = 0  # When that lookup began
-    passed_over: float | None = None  # Since when the request has waited for a lookup
-    loading: int | None = None  # Where the load under way ends, as far as the workers have said
-    running: bool = False  # Whether a step has had it since it last got its pages
-    saved: int = 0
-    unproven: int = 0  # Nothing is saved until it has more tokens than this
-    prefill: tuple[float, int, int] | None = None  # When it began, with how many tokens to compute, of how many
-    read: int | None = None  # The tokens that were cached anywhere when it first ran
-    written: int = 0  # Where its saves have reached
-    miss: Shortfall | None = None
-
-    @property
-    def match(self) -> Match:
-        return self.lookup.result() if self.lookup and self.lookup.done() else Match(None)
-
-    @property
-    def errand_reply(self) -> dict[str, Any]:
-        if not self.errand:
-            return {}
-        return self.errand[1].result() if self.errand[1].done() else {"pending": True}
-
-    def result(self) -> dict[str, Any]:
-        """Its part of the response."""
-        prompt = self.request.num_prompt_tokens
-        read = min(self.read or 0, prompt)
-        written = max(0, min(self.written, prompt) - read)
-        usage = Usage(read, written, prompt - read - written)
-        return {
-            "usage": usage.as_provider(self.ask.provider) if self.ask.provider else asdict(usage),
-            "miss": self.miss and asdict(self.miss),
-            **({"error": self.error} if self.error else self.errand_reply),
-        }
 
 
 class Scheduler:
@@ -105,7 +61,7 @@ class Scheduler:
         self._finder = Finder(self._client, Adapters(config, options), self._groups, self._alignment)
         self._saver = Saver(cache, self._groups, len(workers))
         self._errands = Errands(self._client, self._groups, options.timeout)
-        self._tracks: dict[str, _Track] = {}
+        self._tracks: dict[str, Track] = {}
         self._loads: list[Load] = []
         self._wait_left = _STEP_WAIT_SECONDS
         self._token_seconds: float | None = None
@@ -121,7 +77,7 @@ class Scheduler:
             self._events["request_bypassed"] += 1
             return
         keys, (ask, error) = RequestKeys(request, self._unit, self._lookahead), read_ask(request.kv_transfer_params)
-        track = self._tracks[request.request_id] = _Track(request, keys, ask, error)
+        track = self._tracks[request.request_id] = Track(request, keys, ask, error)
         local = self._cache.get_num_cached_tokens(request)
         self._look(track, local - local % self._alignment)
         if error:
@@ -133,10 +89,10 @@ class Scheduler:
             errand = Errand(ask, request.cache_salt, track.lookup, self._keys(track, end), end)
             track.errand = errand, self._errands.before(errand), time.monotonic() + self._options.timeout
 
-    def _keys(self, track: _Track, end: int) -> list[bytes]:
+    def _keys(self, track: Track, end: int) -> list[bytes]:
         return [track.keys.up_to(end, group.block_tokens) for group in self._groups]
 
-    def _look(self, track: _Track, local: int) -> None:
+    def _look(self, track: Track, local: int) -> None:
         request, end = track.request, 0
         track.local, track.asked, track.lookup = local, time.monotonic(), None
         if reads := self._config.kv_transfer_config.is_kv_consumer and not request.skip_reading_external_kv:
@@ -205,7 +161,7 @@ class Scheduler:
                     self._fall_back(track, track.loading)
                 track.loading = None
 
-    def _fall_back(self, track: _Track, reached: int) -> None:
+    def _fall_back(self, track: Track, reached: int) -> None:
         """Have the engine compute what a load did not bring.
 
         Reporting a failed load would fail the request under vLLM's default policy, which a connector cannot change
@@ -236,7 +192,7 @@ class Scheduler:
         loads, self._loads = self._loads, []
         return Jobs(loads, self._saver.take(), self._scope.resets)
 
-    def _scheduled(self, track: _Track, tokens: int, states: list[tuple[int, int, int]]) -> None:
+    def _scheduled(self, track: Track, tokens: int, states: list[tuple[int, int, int]]) -> None:
         request = track.request
         if track.read is None:
             track.read = request.num_computed_tokens
@@ -275,17 +231,17 @@ class Scheduler:
             self._errands.after(track.errand[0], self._saver.all_ended())
         return result
 
-    def _storable(self, track: _Track, computed: int) -> int:
+    def _storable(self, track: Track, computed: int) -> int:
         """The tokens in whole blocks that no rejected draft can change, as far as the request wants them stored."""
         blocks = max(0, min(computed, track.request.num_tokens - self._lookahead)) // self._alignment
         return track.ask.control.blocks_to_store(blocks, self._alignment) * self._alignment
 
-    def _source(self, track: _Track) -> Source | None:
+    def _source(self, track: Track) -> Source | None:
         wanted = self._config.kv_transfer_config.is_kv_producer and track.request.num_tokens > track.unproven
         scope = None if track.ask.no_store else track.match.scope
         return Source(scope, track.keys, track.ask.control) if scope and wanted and self._transport() else None
 
-    def _time_prefill(self, track: _Track) -> None:
+    def _time_prefill(self, track: Track) -> None:
         if track.prefill and track.request.num_tokens > track.prefill[2]:
             (began, tokens, _), track.prefill = track.prefill, None
             if tokens >= _TIMED_TOKENS:
