@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tierstore.cli import check as check_command
-from tierstore.cli import steering
+from tierstore.cli import planning, steering
 from tierstore.cli.options import ConfigFile, Json, Target, read_config, report, with_daemon
 
 app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -17,6 +17,7 @@ config_app = typer.Typer(rich_markup_mode=None)
 app.add_typer(config_app, name="config", help="Check a config file, or show the settings in force.")
 
 app.add_typer(steering.app)
+app.add_typer(planning.app)
 app.add_typer(check_command.app)
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]

@@ -59,7 +59,7 @@ class TierConfig(Section):
     """The time since a block's first store after which it leaves, whatever its use."""
     granularity: values.Granularity = BLOCK_TOKENS
     """The tier admits whole units of so many tokens."""
-    policy: values.Policy = "lru"
+    policy: values.Policy = "adaptive"
     """What leaves first when the tier is full."""
 
 

@@ -15,7 +15,7 @@ from tierstore.config import Config, format_size
 from tierstore.config.sections import TierConfig
 from tierstore.copy import cuda
 from tierstore.core.ledger import Ledger
-from tierstore.keys import Namespace
+from tierstore.core.warm import warm
 from tierstore.server.arena_socket import ArenaServer
 from tierstore.server.promoter import Promoter
 from tierstore.server.restore import restore
@@ -62,7 +62,7 @@ class Store:
             directory, readers = Directory(config.disk.path), ThreadPoolExecutor(READERS, "tierstore-read")
             opening = readers.submit(self._open_disk, directory, memory, stack)
             try:
-                _warm_ledger(config)
+                warm()
             finally:
                 disk, catalog = opening.result()
             room = budget(config.disk.capacity) if disk else 0
@@ -157,12 +157,3 @@ class Store:
             self._state.work.notify()
         if self._state.disk:
             self._state.disk.stop()
-
-
-def _warm_ledger(config: Config) -> None:
-    """Load the ledger's compiled loops now. On first use they take seconds to compile, which no call can wait for."""
-    ledger = Ledger((1, config.dram), (0, config.disk), time.time)
-    namespace = Namespace(model="warm", dtype="uint8", block_bytes=1)
-    for key in (1, 2):
-        prompt = ledger.prompt(namespace, np.full((1, 4), key, np.uint64), create=True)
-        ledger.commit(prompt, np.arange(1), ledger.reserve(ledger.dram, 1, 1))

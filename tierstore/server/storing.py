@@ -44,6 +44,8 @@ class Storing:
             self._prompt = prefix.prompt(ledger, create=self._end > 0)
             ledger.use(self._prompt, length, storing=True)
             self._holds = ledger.hold(ledger.rows(self._prompt, 0, length))
+            if wait_seconds is None:
+                self._end = ledger.offer(self._prompt, start, self._end)
         self._at = start
         self._limit = start + self._fit if wait_seconds is None else self._fit  # Blocks from here on wait for the disk
         self._places = NO_ROWS

@@ -7,16 +7,8 @@ import torch
 
 from tierstore.keys import BLOCK_TOKENS, TIERS
 from tierstore.layout import Layout
+from tierstore.shapes import MODELS
 
-# Layers, KV heads and head width; or layers and latent width, for MLA
-MODELS = {
-    "llama-8b": "32,8,128",
-    "llama-70b": "80,8,128",
-    "llama-70b-tp8": "80,1,128",
-    "qwen-0.5b": "24,2,64",
-    "smollm2-135m": "30,3,64",
-    "deepseek-v3": "61,576",
-}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.float8_e4m3fn}
 DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 
