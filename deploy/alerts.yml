@@ -43,12 +43,26 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of new tokens on {{ $labels.instance }} do not reach the disk."
 
+      - alert: TierstoreSharedErrors
+        expr: increase(tierstore_shared_errors_total[10m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls from {{ $labels.instance }} to Valkey keep failing. Look for a dead or a full shard."
+
+      - alert: TierstoreDroppingSharedWrites
+        expr: rate(tierstore_shared_dropped_tokens_total[10m]) / rate(tierstore_stored_tokens_total[10m]) > 0.1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of new tokens on {{ $labels.instance }} do not reach Valkey."
+
       - alert: TierstoreSlowLookups
         expr: histogram_quantile(0.99, rate(tierstore_call_duration_seconds_bucket{call="lookup"}[5m])) > 0.05
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The p99 of lookups on {{ $labels.instance }} is {{ $value | humanizeDuration }}. It lacks CPU."
+          summary: "The p99 of lookups on {{ $labels.instance }} is {{ $value | humanizeDuration }}."
 
       - alert: TierstoreReadsTimingOut
         expr: >-

@@ -173,6 +173,19 @@ def test_commands_reach_a_daemon_over_mutual_tls_and_a_configs_token_goes_nowher
     assert call("stats", *options[:4]).status == 1
 
 
+def test_a_valkey_that_is_away_is_reported_without_its_password(call, serve):
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        daemon = serve(shared={"url": f"valkey://user:hush@127.0.0.1:{dead.getsockname()[1]}"})
+        stats, doctor, show = (
+            call(*words.split(), "--config", daemon.config) for words in ("stats", "doctor", "config show")
+        )
+    assert "the shared tier does not answer" in stats.out
+    assert doctor.status == 1 and re.search("^problem +shared", doctor.out, re.MULTILINE)
+    assert 'url = "valkey://127.0.0.1:' in show.out
+    assert "hush" not in stats.out + doctor.out + show.out
+
+
 def test_shell_completion_offers_commands_and_options(call, monkeypatch):
     monkeypatch.setenv("_TIERSTORE_COMPLETE", "complete_bash")
     for words, offered in (("tierstore nam", ["named", "namespaces"]), ("tierstore clear --te", ["--tenant"])):

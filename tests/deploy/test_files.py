@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import tomllib
@@ -12,7 +13,7 @@ import pytest
 import yaml
 
 from tests.conftest import settings
-from tests.web import SERVER, fetch, samples
+from tests.web import SERVER, fetch, metric, overview, samples
 from tierstore.cli.scratch import ScratchDaemon
 from tierstore.config import load_config
 
@@ -30,6 +31,8 @@ WELL = {
     "tierstore_disk_errors_total": "0x220 1x20",
     "tierstore_stored_tokens_total": "0+100x240",
     "tierstore_dropped_tokens_total": "0+5x240",
+    "tierstore_shared_errors_total": "0x220 1x20",
+    "tierstore_shared_dropped_tokens_total": "0+5x240",
     "tierstore_requests_total": "0+1000x240",
     'tierstore_misses_total{reason="unavailable"}': "0+5x240",
     'tierstore_misses_total{reason="evicted"}': "0+50x240",
@@ -46,6 +49,8 @@ TROUBLE = {
     "TierstoreCorruptBlocks": ("tierstore_corrupt_blocks_total", "3x220 4x20"),
     "TierstoreDiskErrors": ("tierstore_disk_errors_total", "0+1x240"),
     "TierstoreDroppingWrites": ("tierstore_dropped_tokens_total", "0+20x240"),
+    "TierstoreSharedErrors": ("tierstore_shared_errors_total", "0+1x240"),
+    "TierstoreDroppingSharedWrites": ("tierstore_shared_dropped_tokens_total", "0+20x240"),
     "TierstoreSlowLookups": ('tierstore_call_duration_seconds_bucket{call="lookup",le="0.01"}', "0+90x240"),
     "TierstoreReadsTimingOut": ('tierstore_misses_total{reason="unavailable"}', "0+20x240"),
     "TierstoreTooSmall": ('tierstore_misses_total{reason="evicted"}', "0+200x240"),
@@ -65,8 +70,18 @@ def succeeds(*command, **options):
 
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
-    with ScratchDaemon(settings(server=SERVER), tmp_path_factory.mktemp("deploy")) as daemon:
-        yield daemon
+    """Its Valkey is a port that is held, and never listened on."""
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        shared = {"url": f"valkey://user:hush@127.0.0.1:{dead.getsockname()[1]}"}
+        with ScratchDaemon(settings(server=SERVER, shared=shared), tmp_path_factory.mktemp("deploy")) as daemon:
+            yield daemon
+
+
+def test_a_valkey_that_is_away_is_a_tier_that_is_down_in_a_daemon_that_is_healthy(daemon):
+    assert metric(daemon, "tierstore_tier_up", tier="shared") == 0
+    assert "the shared tier does not answer" in overview(daemon)["faults"]
+    assert fetch(daemon, "/healthz").status == 200
 
 
 def test_every_series_that_the_alerts_and_grafana_name_is_served(daemon):

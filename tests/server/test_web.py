@@ -62,8 +62,8 @@ def test_metrics_count_what_happened_by_tier_and_reason(daemon):
 
 
 def test_every_figure_in_the_stats_has_a_metric():
-    apart = {"tiers", "advice", "latency_bounds", "latencies"}
-    assert set(pb.StatsReply.DESCRIPTOR.fields_by_name) - apart == set(metrics.DAEMON)
+    apart = {"tiers", "advice", "latency_bounds", "latencies", "shared_reachable"}
+    assert set(pb.StatsReply.DESCRIPTOR.fields_by_name) - apart == {*metrics.DAEMON, *metrics.SHARED}
     assert set(pb.TierStats.DESCRIPTOR.fields_by_name) == set(metrics.TIER)
 
 

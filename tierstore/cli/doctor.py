@@ -24,7 +24,9 @@ class Finding:
 
 def examine(daemon: Target) -> dict[str, Any]:
     config = read_config(daemon.config)
-    findings = [_memory(config), _disk(config), *_gpu(), *_engines(), _daemon(daemon)]
+    findings = [_memory(config), _disk(config), *_gpu(), *_engines(), *_daemon(daemon)]
+    if config.shared.url and not _installed("valkey"):
+        findings.append(Finding("shared", "problem", "Valkey's client is not installed", "install the valkey extra"))
     system = f"Linux {platform.release()}, Python {platform.python_version()}, {host.cores()} cores"
     findings.insert(0, Finding("system", "ok", system))
     return {"ok": all(found.status != "problem" for found in findings), "checks": list(map(asdict, findings))}
@@ -92,11 +94,16 @@ def _engines() -> Iterator[Finding]:
             yield Finding(name, "missing", "not in this environment", f"to use it, pip install {name}")
 
 
-def _daemon(daemon: Target) -> Finding:
+def _daemon(daemon: Target) -> Iterator[Finding]:
     address, _ = daemon.find()
     try:
         with daemon.connect(timeout=2) as client:
-            tiers = ", ".join(client.stats()["tiers"])
-            return Finding("daemon", "ok", f"at {address}, by {client.transport}, with {tiers}")
+            stats = client.stats()
+            yield Finding("daemon", "ok", f"at {address}, by {client.transport}, with {', '.join(stats['tiers'])}")
     except Unavailable as error:
-        return Finding("daemon", "missing", str(error))
+        yield Finding("daemon", "missing", str(error))
+        return
+    if "shared" in stats["tiers"] and not stats["shared_reachable"]:
+        yield Finding(
+            "shared", "problem", "the daemon cannot reach Valkey", "check shared.url, and see the daemon's log"
+        )

@@ -69,6 +69,7 @@ def _start_log(as_json: bool) -> None:
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     log.setLevel(logging.INFO)
+    logging.getLogger("grpc._common").disabled = True  # Or any peer could log a traceback with each garbled message
 
 
 def _tell_systemd(state: bytes) -> None:

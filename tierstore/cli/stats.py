@@ -87,7 +87,7 @@ def _summary(view: Fields, prices: Fields) -> Iterator[str]:
     yield saved
     waiting = "".join(f"; {blocks:,} blocks wait for the {tier} tier" for tier, blocks in view["queues"].items())
     yield f"stores: {view['stored_tokens']:,} new tokens{waiting}"
-    yield "faults: " + (", ".join(f"{count:,} {fault}" for fault, count in view["faults"].items() if count) or "none")
+    yield f"faults: {'; '.join(view['faults']) or 'none'}"
     yield from (f"advice: {sentence}" for sentence in view["advice"])
 
 
@@ -98,7 +98,7 @@ def _tiers(view: Fields) -> Table:
             tier["name"],
             *(format_size(tier[size]) if tier["capacity_bytes"] else "" for size in ("used_bytes", "capacity_bytes")),
             f"{tier['compression']:.2f}×" if tier["compression"] else "",
-            *(f"{tier[count]:,}" for count in counts),
+            *(f"{tier[count]:,}" if tier["capacity_bytes"] or count == "hit_tokens" else "" for count in counts),
         )
         for tier in view["tiers"]
     ]

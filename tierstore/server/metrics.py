@@ -37,8 +37,13 @@ DAEMON: _Table = {
     "corrupt_blocks": (Counter, "Records that failed their checksum."),
     "disk_errors": (Counter, "Disk reads and writes that failed for any other reason."),
 }
+SHARED: _Table = {
+    "shared_unwritten_blocks": (Gauge, "The depth of the shared tier's queue."),
+    "shared_dropped_tokens": (Counter, "Tokens that were meant for the shared tier and did not reach it."),
+    "shared_errors": (Counter, "Commands that Valkey failed, and calls that skipped it while it did not answer."),
+}
 TIER: _Table = {
-    "capacity_bytes": (Gauge, "The tier's limit; 0 if it has none of its own."),
+    "capacity_bytes": (Gauge, "The tier's limit. The shared tier's fill is Valkey's to report, and is 0 here."),
     "used_bytes": (Gauge, "What its blocks take."),
     "kv_bytes": (Gauge, "What they would take without compression."),
     "blocks": (Gauge, "Blocks held."),
@@ -69,12 +74,13 @@ class _Stats(Collector):
         stats = as_dict(self._service.stats(pb.StatsRequest()))
         tiers = stats["tiers"]
         yield InfoMetricFamily("tierstore_build", "The daemon's version.", {"version": self._version})
-        yield from _families("tierstore", DAEMON, [], {(): stats})
+        yield from _families("tierstore", DAEMON | SHARED if "shared" in tiers else DAEMON, [], {(): stats})
         yield from _families("tierstore_tier", TIER, ["tier"], {(name,): tier for name, tier in tiers.items()})
 
         up = Gauge("tierstore_tier_up", "0 for a tier that is configured and cannot be used.", labels=["tier"])
         wanted = {"disk": False} if self._service.state.config.disk.capacity else {}
-        for name, usable in (wanted | dict.fromkeys(tiers, True)).items():
+        in_use = {name: name != "shared" or stats["shared_reachable"] for name in tiers}
+        for name, usable in (wanted | in_use).items():
             up.add_metric([name], usable)
         yield up
 

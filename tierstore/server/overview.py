@@ -8,6 +8,14 @@ Fields = dict[str, Any]
 
 _IN_MEMORY = ("hbm", "dram")
 _BUSIEST = 5
+_QUEUES = {"disk": "unwritten_blocks", "shared": "shared_unwritten_blocks"}
+_FAULTS = {
+    "corrupt_blocks": "corrupt blocks",
+    "disk_errors": "disk errors",
+    "dropped_tokens": "tokens dropped before the disk",
+    "shared_errors": "errors in the shared tier",
+    "shared_dropped_tokens": "tokens dropped before the shared tier",
+}
 
 
 def overview(stats: Fields, earlier: Fields | None = None) -> Fields:
@@ -33,12 +41,9 @@ def overview(stats: Fields, earlier: Fields | None = None) -> Fields:
             for reason, tokens in Counter(change["miss_tokens_by_reason"]).most_common()
             if change["misses"][reason]
         ],
-        "queues": {"disk": stats["unwritten_blocks"]} if "disk" in stats["tiers"] else {},
-        "faults": {
-            "tokens dropped before the disk": change["dropped_tokens"],
-            "corrupt blocks": change["corrupt_blocks"],
-            "disk errors": change["disk_errors"],
-        },
+        "queues": {name: stats[field] for name, field in _QUEUES.items() if name in stats["tiers"]},
+        "faults": [f"{change[field]:,} {fault}" for field, fault in _FAULTS.items() if change[field]]
+        + ["the shared tier does not answer"] * ("shared" in stats["tiers"] and not stats["shared_reachable"]),
     }
 
 

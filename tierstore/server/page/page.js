@@ -1,5 +1,7 @@
 // Draws /overview. Text reaches the page only as text nodes, and the token is kept only in this variable.
 let token = "";
+let refused = false;
+let turn = 0;
 
 const EVERY_MS = 2000;
 const PATIENCE_MS = 8000;
@@ -47,20 +49,18 @@ function table(headings, rows, ifEmpty) {
 
 function drawTotals(view) {
   const asked = view.hit_tokens + view.miss_tokens;
-  const queues = Object.entries(view.queues).map(([tier, blocks]) => `${count(blocks)} for ${tier}`);
   const totals = [
-    ["Hit rate", percent(view.hit_tokens, asked), `of ${count(asked)} tokens asked for`],
+    ["Hit rate", percent(view.hit_tokens, asked), `of ${count(asked)} tokens`],
     ["Prefill saved", count(view.hit_tokens), `tokens, ${count(view.hit_tokens / view.seconds)} a second`],
     ["Requests", count(view.requests), `${count(view.requests / view.seconds)} a second`],
-    ["Stored", count(view.stored_tokens), queues.length ? `tokens; blocks queued: ${queues.join(", ")}` : "tokens"],
+    ["Stored", count(view.stored_tokens), "new tokens"],
     ["Namespaces", count(view.namespaces), `named caches: ${count(view.named_caches)}`],
   ];
   fill("totals", ...totals.map(([name, figure, note]) => make("div", {}, name, make("strong", {}, figure), quiet(note))));
-  const faults = Object.entries(view.faults).filter(([, times]) => times);
   const notice = (className, label, text) => make("p", { className }, make("b", {}, label), text);
   fill(
     "notices",
-    ...faults.map(([fault, times]) => notice("fault", "Fault: ", `${count(times)} ${fault}`)),
+    ...(view.faults.length ? [notice("fault", "Faults: ", view.faults.join("; "))] : []),
     ...view.advice.map((sentence) => notice("advice", "Advice: ", sentence)),
   );
 }
@@ -82,20 +82,21 @@ function drawHistory(view) {
   fill("times", ...[now - span, now - span / 2, now].map((at) => make("span", {}, clock(at))));
 }
 
-function drawTier(tier) {
+function drawTier(tier, queued) {
   const held = tier.capacity_bytes ? `${size(tier.used_bytes)} of ${size(tier.capacity_bytes)}` : "";
   const notes = [
-    tier.capacity_bytes && `${count(tier.tokens)} tokens`,
+    tier.name === "shared" ? "Valkey reports its own fill" : `${count(tier.tokens)} tokens`,
     tier.compression && `${tier.compression.toFixed(2)}× compression`,
     tier.evicted_blocks && `${count(tier.evicted_blocks)} blocks evicted`,
     tier.expired_blocks && `${count(tier.expired_blocks)} blocks expired`,
+    queued !== undefined && `${count(queued)} blocks queued`,
   ];
   return make(
     "div",
     {},
     make("div", { className: "between" }, dot(tier.name), held),
     tier.capacity_bytes ? meter(tier.used_bytes, tier.capacity_bytes, tier.name) : "",
-    quiet(notes.filter(Boolean).join(" · ") || "Its memory is not this daemon's to count, or is not yet made."),
+    quiet(notes.filter(Boolean).join(" · ")),
   );
 }
 
@@ -132,7 +133,7 @@ function draw(view) {
   fill("status", `live · up ${time(Math.ceil(view.uptime_seconds))}`);
   drawTotals(view);
   drawHistory(view);
-  fill("tiers", ...view.tiers.map(drawTier));
+  fill("tiers", ...view.tiers.map((tier) => drawTier(tier, view.queues[tier.name])));
   fill("flows", table(["", "", "a second"], view.flows.map((flow) => flowRow(flow, view))));
   fill("latencies", table(["", "", "mean", "p99 ≤"], view.latencies.map(latencyRow), "No calls in this period."));
   const misses = view.misses.map((miss) => missRow(miss, view));
@@ -144,9 +145,6 @@ function draw(view) {
   fill("tenants", view.tenants ? ranking(view.tenants) : quiet(why));
   byId("unlock").hidden = Boolean(view.tenants) || !isSecureContext;
 }
-
-let refused = false;
-let turn = 0;
 
 async function refresh() {
   const mine = ++turn;
