@@ -42,11 +42,12 @@ setup(
         "cuda12": ["cupy-cuda12x>=14"],
         "cuda13": ["cupy-cuda13x>=14"],
         "transformers": ["transformers>=5.17"],
-        "valkey": ["valkey[libvalkey]>=6.1"],
+        "valkey": ["valkey>=6.2,<7"],
         "dev": [
             "build",
             "grpcio-health-checking",
             "grpcio-reflection",
+            "libvalkey",
             "mypy",
             "playwright",
             "pytest",

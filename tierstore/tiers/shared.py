@@ -59,10 +59,12 @@ class Valkey:
 
     def __init__(self, url: str, timeout: float) -> None:
         try:
-            import valkey
+            from valkey.exceptions import OutOfMemoryError
+
+            from tierstore.tiers.valkey_client import open_client
         except ImportError:
             raise ValueError("shared.url needs the Valkey client: pip install 'tierstore[valkey]'") from None
-        self._library, self._url, self._timeout = valkey, url, timeout
+        self._connect, self._full = partial(open_client, url, timeout), OutOfMemoryError
         self._client: Any = None
         self._connecting = threading.Lock()
         self._rest_until, self._failing = 0.0, False
@@ -76,14 +78,13 @@ class Valkey:
         """Send commands together, each to its key's shard. One that Valkey refuses gives an exception as its reply."""
         if self.resting:
             raise SharedError("it failed a moment ago")
-        errors = self._library.exceptions
         try:
             pipeline = self._connected().pipeline(transaction=False)
             for command in commands:
                 pipeline.execute_command(*command)
             replies = pipeline.execute(raise_on_error=False)
             for reply in replies:
-                if isinstance(reply, Exception) and not isinstance(reply, errors.OutOfMemoryError):
+                if isinstance(reply, Exception) and not isinstance(reply, self._full):
                     raise reply
         except Exception as error:  # The cluster client lets errors of many kinds out.
             self.failed(str(error) or type(error).__name__)
@@ -105,19 +106,6 @@ class Valkey:
             if self._client is None:
                 self._client = self._connect()
             return self._client
-
-    def _connect(self) -> Any:
-        valkey = self._library
-        options = {"socket_timeout": self._timeout, "socket_connect_timeout": self._timeout}
-        tls: dict[str, Any] = {"ssl_check_hostname": True} if self._url.startswith("valkeys:") else {}
-        single = valkey.Valkey.from_url(self._url, **options, **tls)
-        if not single.info("cluster")["cluster_enabled"]:
-            return single
-        single.close()
-        pools = partial(valkey.ConnectionPool, **tls)  # The cluster client does not pass that option on by itself.
-        return valkey.ValkeyCluster.from_url(
-            self._url, cluster_error_retry_attempts=1, connection_pool_class=pools, **options
-        )
 
     def close(self) -> None:
         self._rest_until = float("inf")
