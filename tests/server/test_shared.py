@@ -173,6 +173,15 @@ def test_a_clear_made_during_an_outage_says_so_and_is_delivered_later(host, sing
     assert found(one).tokens == found(host()).tokens == 0
 
 
+def test_a_full_list_of_clears_takes_only_whole_models_and_tenants(host, monkeypatch):
+    monkeypatch.setattr("tierstore.server.shared.clears.MAX_IDS", 0)
+    client = host()
+    put(client)
+    with pytest.raises(ValueError, match="whole model or tenant"):
+        client.cache("m", LAYOUT).clear()
+    assert client.clear("m").tokens == 640
+
+
 def test_losing_the_list_of_clears_revives_nothing(host, single):
     with host() as client:
         put(client)

@@ -213,17 +213,17 @@ class Service:
         return pb.Result(tokens=count * prefix.namespace.block_tokens)
 
     def clear(self, message: pb.Namespace) -> pb.Result:
-        return self._clear(read_namespace(message).id)
+        return self._clear(read_namespace(message).id, narrow=True)
 
     def clear_selected(self, selection: pb.Selection) -> pb.Result:
         model, tenant = read_selection(selection)
         if model == "" or (model is None and tenant is None):
             raise ValueError("name a model, a tenant or both to clear; a model's name must not be empty")
-        return self._clear(selection_id(model, tenant))
+        return self._clear(selection_id(model, tenant), narrow=model is not None and tenant is not None)
 
-    def _clear(self, name: bytes) -> pb.Result:
+    def _clear(self, name: bytes, *, narrow: bool) -> pb.Result:
         if self.shared:
-            return pb.Result(tokens=self.shared.clears.clear(name))
+            return pb.Result(tokens=self.shared.clears.clear(name, narrow=narrow))
         tokens = self._clearer.begin({name})
         self._clearer.finish()
         return pb.Result(tokens=tokens)

@@ -33,7 +33,7 @@ class _Parser(_RESP2Parser):
 
     def on_connect(self, connection: Any) -> None:
         super().on_connect(connection)
-        self._buffer = _Buffer(self._sock, self.socket_read_size, connection.socket_timeout)
+        self._buffer = _Buffer(connection._sock, self.socket_read_size, connection.socket_timeout)
 
 
 def _use_parser(connection: Any, *, greet: bool) -> None:

@@ -18,6 +18,7 @@ from tierstore.tiers.shared import Command, SharedError, Valkey
 _SET = "tierstore:1:clears"
 # Two members are not ids. If the set is lost its base changes, which voids every record: some may have been cleared.
 _BASE, _VERSION = b"base", b"version"
+MAX_IDS = 1 << 14
 _FILE = "shared-clears"
 _POLL_SECONDS = 0.2
 _TRUST_SECONDS = 2.0  # A host that has not read the set for so long may have missed a clear, and keeps off the tier.
@@ -31,7 +32,9 @@ class Clears:
 
     def __init__(self, state: State, valkey: Valkey, clearer: Clearer, directory: Directory) -> None:
         self._state, self._valkey, self._clearer, self._directory = state, valkey, clearer, directory
-        saved = json.loads((state.disk and directory.read(_FILE)) or '{"stamps": {}, "pending": []}')
+        saved: dict[str, Any] = {"stamps": {}, "pending": []}  # Without the file, every clear is applied again.
+        with suppress(OSError):
+            saved |= json.loads((state.disk and directory.read(_FILE)) or "{}")
         self._stamps = {bytes.fromhex(name): stamp for name, stamp in saved["stamps"].items()}  # As applied here
         self._pending = dict.fromkeys(map(bytes.fromhex, saved["pending"]), 0)  # When, for clears not yet in the set
         self._seen: list[float | None] = []  # The base and the version
@@ -53,9 +56,14 @@ class Clears:
         stamps = [self._seen[0], *(self._stamps.get(name, 0.0) for name in owner.names)]
         return hashlib.sha256(owner.namespace.id + repr(stamps).encode()).digest()
 
-    def clear(self, name: bytes) -> int:
-        """Return the tokens removed here, once the hosts that can reach Valkey have had time to follow."""
+    def clear(self, name: bytes, *, narrow: bool) -> int:
+        """Return the tokens removed here, once the hosts that can reach Valkey have had time to follow.
+
+        The set never shrinks, so there is a limit on `narrow` ids, of which a tenant can make any number.
+        """
         with self._state.lock:
+            if narrow and name not in self._stamps and len(self._stamps) + len(self._pending) >= MAX_IDS:
+                raise ValueError(f"{MAX_IDS:,} different ids have been cleared: clear a whole model or tenant instead")
             tokens = self._clearer.begin({name})
             self._pending[name] = self._state.ledger.now()
         self._clearer.finish()
