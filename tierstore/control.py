@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from numbers import Integral
 from typing import TypeAlias
 
 from tierstore.times import parse_seconds
@@ -33,12 +34,12 @@ class Control:
         if len(pairs) > MAX_BREAKPOINTS:
             raise ValueError(f"{len(pairs)} breakpoints are past the limit of {MAX_BREAKPOINTS}")
         for tokens in pairs:
-            if type(tokens) is not int or not 0 < tokens < 1 << 63:
+            if not isinstance(tokens, Integral) or isinstance(tokens, bool) or not 0 < int(tokens) < 1 << 63:
                 raise ValueError(f"a breakpoint's length must be a number of tokens above zero, not {tokens!r:.40}")
         if not isinstance(no_store, bool):
             raise ValueError(f"no_store must be true or false, not {no_store!r:.40}")
         seconds = 0 if ttl is None else parse_seconds(ttl)
-        points = tuple((tokens, parse_seconds(pairs[tokens])) for tokens in sorted(pairs))
+        points = tuple((int(tokens), parse_seconds(pairs[tokens])) for tokens in sorted(pairs))
         if any(head < tail for head, tail in pairwise([*(time for _, time in points), seconds])):
             raise ValueError("a longer prefix cannot have a longer ttl than a shorter one, without which it cannot hit")
         return cls(seconds, points, no_store)

@@ -7,6 +7,7 @@ import time
 from contextlib import ExitStack
 
 import pytest
+import trustme
 
 import tierstore
 from tests.data import BLOCK, LAYOUT, eventually, load_exact, prompt
@@ -16,7 +17,7 @@ pytest.importorskip("valkey")
 if not shutil.which("valkey-server"):
     pytest.skip("valkey-server is not on PATH: `make valkey` fetches it", allow_module_level=True)
 
-from tests.shards import Shards
+from tests.shards import Shards, free_ports
 
 TOKENS, KV = prompt(0, 640)
 
@@ -240,3 +241,15 @@ def test_the_password_is_used_and_never_shown(host, single, caplog):
     with pytest.raises(ValueError, match="valkey://HOST:PORT") as refusal:
         load_config({"shared": {"url": "redis://:s3cret@localhost"}})
     assert "s3cret" not in str(refusal.value)
+
+
+def test_tls_checks_the_servers_name(host, tmp_path):
+    authority, (port,), pem = trustme.CA(), free_ports(1), tmp_path / "server.pem"
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    with Shards(1, "--tls-port", port, "--tls-cert-file", pem, "--tls-key-file", pem, "--tls-auth-clients", "no"):
+        right, wrong = (
+            {"url": f"valkeys://{name}:{port}?ssl_ca_certs={tmp_path}/ca.pem"} for name in ("127.0.0.1", "localhost")
+        )
+        put(host(right))
+        assert (found(host(right)).tokens, found(host(wrong)).tokens) == (640, 0)

@@ -15,11 +15,11 @@ from tierstore.core.index import ABSENT
 from tierstore.core.ledger import Prompt, Sources
 from tierstore.core.misses import Miss
 from tierstore.core.owners import selection_id
-from tierstore.errors import Unavailable
 from tierstore.keys import MAX_BLOCKS, TIERS
 from tierstore.server.access import Access
 from tierstore.server.clearing import Clearer
 from tierstore.server.errands import Errands
+from tierstore.server.flushing import Flusher
 from tierstore.server.loading import Loading
 from tierstore.server.named import NamedCaches
 from tierstore.server.promoter import Promoter
@@ -56,14 +56,16 @@ class Service:
         self.access, self.prefetches = Access(state.config), Errands("tierstore-prefetch")
         self._warmer, self._recorder = Warmer(state, self._prefetch), Recorder(self._boot_id)
         named = self._named = NamedCaches(state, directory)
-        self._clearer, self._flushes = Clearer(state, directory), 0
+        self._clearer = Clearer(state, directory)
         url = state.config.shared.url
         self.shared = SharedTier(state, url.whole, self._clearer, directory) if url else None
         reports = self._reports = Reports(state, named, self.shared)
+        self.flusher = Flusher(state, self.shared, self._boot_id)
 
         self.create_named, self.list_named = named.create, named.select
         self.extend_named, self.delete_named = named.extend, named.delete
         self.stats, self.namespaces, self.record = reports.stats, reports.namespaces, self._recorder.since
+        self.flush = self.flusher.flush
         self.settings = Reloader(state, self.access, self._warmer, read_config).settings
 
     def tick(self) -> None:
@@ -227,27 +229,3 @@ class Service:
         tokens = self._clearer.begin({name})
         self._clearer.finish()
         return pb.Result(tokens=tokens)
-
-    def flush(self, request: pb.FlushRequest, cancelled: Callable[[], bool] = lambda: False) -> pb.FlushReply:
-        wait = read_wait(request.wait_seconds, 0) or None
-        self.state.require_disk()
-        with self.state.change() as ledger:
-            if request.ticket > self._flushes:
-                raise ValueError(f"ticket {request.ticket} is not from this daemon")
-            ticket = request.ticket or self.begin_flush()
-            self.state.wait(lambda: self.flushed(ticket) or cancelled(), wait)
-            if self.state.closing:
-                raise Unavailable("the daemon is shutting down")
-            done, dropped = self.flushed(ticket), ledger.counters.dropped_tokens
-        return pb.FlushReply(done=done, ticket=ticket, dropped_tokens=dropped, boot_id=self._boot_id)
-
-    def begin_flush(self) -> int:
-        """With the lock held. Return a ticket."""
-        self._flushes = self._ledger.flush() if self.state.disk else self._flushes + 1
-        if self.shared:
-            self.shared.writer.flush(self._flushes)
-        return self._flushes
-
-    def flushed(self, ticket: int) -> bool:
-        on_disk = not self.state.disk or self._ledger.backlog.flushes_done >= ticket
-        return on_disk and (not self.shared or self.shared.writer.flushes_done >= ticket)

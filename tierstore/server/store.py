@@ -144,10 +144,10 @@ class Store:
             self.arena_server.close()
             with self._state.change():
                 ledger.expire(ledger.disk.heap.members())  # Or a clock that is set back would revive them
-                ticket = self.service.begin_flush()
+                ticket = self.service.flusher.begin()
                 ledger.backlog.put_first(ledger.hottest_first(np.flatnonzero(ledger.backlog.unwritten)))
                 deadline = self._state.config.server.shutdown_deadline
-                if not self._state.wait(lambda: self.service.flushed(ticket), min(deadline, 1e6)):
+                if not self._state.wait(lambda: self.service.flusher.done(ticket), min(deadline, 1e6)):
                     log.warning("server.shutdown_deadline passed with %d blocks not on disk", ledger.backlog.count)
 
     def _stop(self) -> None:

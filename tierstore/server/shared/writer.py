@@ -1,5 +1,6 @@
 """Write-behind to the shared tier. Each use of a block restarts its ttl there, and writes it if it is missing."""
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from tierstore.server.shared.clears import Clears
 from tierstore.server.state import State
 from tierstore.tiers.codec import Bytes
 from tierstore.tiers.shared import MAX_BLOCK_BYTES, Command, Place, SharedError, Valkey
+
+log = logging.getLogger("tierstore")
 
 _MOST_QUEUED = 1 << 18  # Blocks
 _BATCH_BLOCKS = 256
@@ -103,7 +106,10 @@ class Writer:
                 if self._state.closing:
                     return
                 job = self._jobs.popleft()
-            job.run()
+            try:
+                job.run()
+            except Exception:  # Flushes wait for this thread.
+                log.exception("a write to the shared tier failed")
             with self._state.change():
                 self.unwritten_blocks -= job.blocks
 
@@ -145,7 +151,7 @@ class Writer:
             terms = zip(ledger.index.born[lease.rows].tolist(), ledger.index.ttl[lease.rows].tolist(), strict=True)
         try:
             values = [
-                targets[i][0].pack(joined(state.arena.bytes, block.extents), ITEM_BYTES[namespace.dtype], *own)
+                targets[i][0].pack(_joined(state.arena.bytes, block.extents), ITEM_BYTES[namespace.dtype], *own)
                 for i, block, own in zip(held, blocks, terms, strict=True)
             ]
         finally:
@@ -168,6 +174,6 @@ class Writer:
         self._thread.join(5)
 
 
-def joined(memory: Bytes, extents: list[list[int]]) -> Bytes:
+def _joined(memory: Bytes, extents: list[list[int]]) -> Bytes:
     parts = [memory[offset : offset + length] for offset, length in extents]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
