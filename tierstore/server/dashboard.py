@@ -25,11 +25,11 @@ class Dashboard:
         self._ranked: Fields = {}
         self._ranked_until = 0.0
 
-    def _read(self) -> pb.StatsReply:
-        return self._service.stats(pb.StatsRequest())
+    def _read(self) -> Fields:
+        return as_dict(self._service.stats(pb.StatsRequest()))
 
     def record(self, stopped: threading.Event) -> None:
-        while not stopped.wait(READING_SECONDS - self._readings[-1].uptime_seconds % READING_SECONDS):
+        while not stopped.wait(READING_SECONDS - self._readings[-1]["uptime_seconds"] % READING_SECONDS):
             with self._lock:
                 self._readings.append(self._read())
 
@@ -38,7 +38,7 @@ class Dashboard:
         span = seconds or KEPT_SECONDS
         with self._lock:
             now = self._read()
-            past = [reading for reading in self._readings if reading.uptime_seconds >= now.uptime_seconds - span]
+            past = [each for each in self._readings if each["uptime_seconds"] >= now["uptime_seconds"] - span]
             if time.monotonic() >= self._ranked_until:
                 namespaces = as_dict(self._service.namespaces(pb.Selection()))["namespaces"]
                 self._ranked = {field: busiest(namespaces, field) for field in ("model", "tenant")}
@@ -46,9 +46,9 @@ class Dashboard:
             ranked = self._ranked
         step = max(READING_SECONDS, span // _BARS)
         # Each bar begins at the first reading of its step, so that a bar stays the same as the chart moves.
-        firsts = {reading.uptime_seconds // step: reading for reading in reversed(past)}
-        edges = [as_dict(reading) for reading in (*reversed(firsts.values()), now)]
-        return overview(edges[-1], edges[0] if seconds and len(edges) > 1 else None) | {
+        firsts = {reading["uptime_seconds"] // step: reading for reading in reversed(past)}
+        edges = [*reversed(firsts.values()), now]
+        return overview(now, edges[0] if seconds and past else None) | {
             "history": [
                 {"from": old["uptime_seconds"], "to": new["uptime_seconds"], "rates": hit_rates(new, old)}
                 for old, new in pairwise(edges)

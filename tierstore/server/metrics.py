@@ -86,7 +86,8 @@ class _Stats(Collector):
 
         ratios = Gauge("tierstore_tier_compression_ratio", "KV held for each byte that it takes.", labels=["tier"])
         for name, tier in tiers.items():
-            ratios.add_metric([name], compression(name, tier) or 1)
+            if tier["capacity_bytes"]:
+                ratios.add_metric([name], compression(name, tier) or 1)
         yield ratios
 
         meaning = "How long calls took, with the client's copy. A load that hit is under the slowest tier that it used."

@@ -28,7 +28,7 @@ function inUnits(value, units) {
   return `${digits(value / size)} ${name}`;
 }
 const size = (n) => inUnits(Math.round(n), { B: 1, KiB: 2 ** 10, MiB: 2 ** 20, GiB: 2 ** 30, TiB: 2 ** 40 });
-const time = (seconds) => inUnits(seconds, { µs: 1e-6, ms: 1e-3, s: 1, min: 60, h: 3600, days: 86400 });
+const time = (seconds) => inUnits(seconds, { µs: 1e-6, ms: 1e-3, s: 1 });
 
 function make(tag, { style = {}, tier, ...properties }, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -89,7 +89,7 @@ function drawTier(tier, queued) {
     tier.compression && `${tier.compression.toFixed(2)}× compression`,
     tier.evicted_blocks && `${count(tier.evicted_blocks)} blocks evicted`,
     tier.expired_blocks && `${count(tier.expired_blocks)} blocks expired`,
-    queued !== undefined && `${count(queued)} blocks queued`,
+    queued && `${count(queued)} blocks queued`,
   ];
   return make(
     "div",
@@ -130,7 +130,7 @@ function ranking(list) {
 }
 
 function draw(view) {
-  fill("status", `live · up ${time(Math.ceil(view.uptime_seconds))}`);
+  fill("status", `live · started ${new Date(Date.now() - 1000 * view.uptime_seconds).toLocaleString()}`);
   drawTotals(view);
   drawHistory(view);
   fill("tiers", ...view.tiers.map((tier) => drawTier(tier, view.queues[tier.name])));
