@@ -15,7 +15,7 @@ from tierstore.native import compiled_brief
 FIRST, LONGER, REPEAT, EDITED, FORK, STUB = range(6)
 
 _MARKS, _WAYS = 1 << 20, 4
-_SAME_REQUEST = 10.0  # Seconds within which a store can be part of the request before it
+_SAME_REQUEST = 10.0  # Seconds within which a call can be part of the request before it
 _TICK = 0.05  # Each request takes at least this long, so traffic that is too fast for the bins is timed by counting
 _POPULAR = 64  # Threads from a fork with this many, such as an application's system prompt, are a family of their own
 
@@ -33,7 +33,8 @@ class Thread:
     turns: int = 0
     gap: float = NO_GAP
     usual_gap: float = NO_GAP
-    stored: bool = False
+    stored: bool = False  # Whether the last call was a store
+    reached: int = 0  # How many blocks the last call named
     slot: int = -1
 
 
@@ -51,61 +52,63 @@ class History:
         self._bases = np.zeros(SLOTS, np.int64)
 
     def observe(
-        self, namespace: int, keys: Keys, time: float, held: int, *, storing: bool, whole: bool
+        self, namespace: int, keys: Keys, time: float, known: int, *, storing: bool, whole: bool
     ) -> list[Thread]:
-        """Note a call on a prompt, or on the start of one if not `whole`, whose first `held` blocks are in the store.
+        """Note a call on a prompt, or on its start if not `whole`. A store has nothing to add to `known` blocks.
 
         Return the threads that it renews: the fork that it starts from, if any, and then its own.
         """
         slot, depth = _find(self._marks, self._names, self._bases, namespace, keys)
-        old, length, hazard = self._threads.get(slot), len(keys), self.hazard
-        if storing and old and _same_request(old, depth, length, held, max(time, hazard.now)):
-            old.kind = LONGER if old.kind == REPEAT and length > old.length else old.kind
-            old.length, old.stored = max(length, old.length), True
-            hazard.now = old.time = max(time, hazard.now)
-            renewed = [old]
-        else:
-            hazard.now = max(time, hazard.now + _TICK)
+        old, length, hazard, recent, wanted = self._threads.get(slot), len(keys), self.hazard, False, True
+        if old:
+            # An engine loads a prompt, and then stores it, each in pieces. Only the first call shows that it is wanted.
+            recent = max(time, hazard.now) - old.time <= _SAME_REQUEST
+            after_load = recent and not old.stored and (storing or not whole)
+            wanted = not (after_load or (storing and known >= min(depth, old.reached) and (recent or not whole)))
+            if not whole and length < old.length and 4 * (length - depth) <= min(depth - old.base, old.length - depth):
+                depth = old.length  # As far as the marks can tell, it is a piece of the same prompt.
+        another = wanted or not recent
+        hazard.now = max(float(time), hazard.now + _TICK * another)
+        if another:
             hazard.sweep()
-            new = Thread(FIRST, depth, depth, length, hazard.now, min(depth, 1), stored=storing)
-            if old and not (whole or storing) and length <= held and length < old.length:
-                # An engine is loading what is left of the thread. Its store will show whether that goes on.
-                renewed = [replace(new, kind=FORK, base=old.base, start=old.base)]
-            else:
-                renewed = self._follow(old, new) if old else [new]
+        new = Thread(FIRST, depth, depth, max(depth, length), hazard.now, min(depth, 1), stored=storing)
+        renewed = self._follow(old, new, another, wanted) if old else [new]
+        if len(renewed) > 1 and renewed[0].turns > _POPULAR:
+            new.family = 2 + int(keys[depth - 1, 0]) % (VALUES - 2)
         for thread in renewed:
+            thread.reached = length
             self._watch(thread)
             if thread.length <= length:
                 name, fork = self._names[thread.slot], thread.kind == FORK
                 _mark(self._marks, self._names, name, namespace, keys[: thread.length], thread.base, fork)
         return renewed
 
-    def _follow(self, old: Thread, new: Thread) -> list[Thread]:
-        """Tell what a new prompt is to the thread with which it shares the most."""
-        depth, gap = new.base, new.time - old.time
+    def _follow(self, old: Thread, new: Thread, another: bool, wanted: bool) -> list[Thread]:
+        """Tell what a prompt is to the thread with which it shares the most. It may be `another` request, or not."""
+        depth, gap, heir = new.base, max(new.time - old.time, _TICK), old
         if 2 * (depth - old.base) < old.length - old.base:
             heir = Thread(FORK, old.base, old.base, depth, new.time, old.family, 0, gap, gap)
             old.base = self._bases[old.slot] = depth
-        else:
+            another = False
+        elif wanted:
             self.hazard.returned(old.slot)
-            heir = old
-            if depth < old.length:
-                # Two prompts in a row that part from their thread at one place show a fork there.
-                forks = old.kind == EDITED and depth == old.start
-                heir = replace(old, kind=FORK if forks else EDITED, length=depth, slot=-1)
-                old.kind, old.base = STUB, depth
-                self._watch(old)
-            elif old.kind != FORK:
-                old.kind = LONGER if new.length > depth else REPEAT
+        if heir is old and depth < old.length:
+            # Two prompts in a row that part from their thread at one place show a fork there.
+            forks = old.kind == EDITED and depth == old.start
+            heir = replace(old, kind=FORK if forks else EDITED, start=depth, length=depth, slot=-1)
+            old.kind, old.base = STUB, depth
+            self._watch(old)
+        elif heir.kind != FORK and (another or heir.kind in (REPEAT, STUB)):
+            heir.kind, heir.start = LONGER if new.length > depth else REPEAT, depth
+        if another:
             share = 1.0 if heir.usual_gap == NO_GAP else max(0.15, 1 / (heir.turns + 1))
             heir.usual_gap = abs(heir.usual_gap) ** (1 - share) * gap**share
-            heir.time, heir.gap, heir.turns, heir.stored = new.time, gap, heir.turns + 1, new.stored
-        if heir.kind != FORK:
-            heir.start, heir.length = depth, new.length
-            return [heir]
-        if heir is old and old.turns > _POPULAR:
-            new.family = 2 + old.slot % (VALUES - 2)
-        return [heir, new] if new.length > depth else [heir]
+            heir.gap, heir.turns = gap, heir.turns + 1
+        heir.time, heir.stored = new.time, new.stored
+        if heir.kind == FORK:
+            return [heir, new] if new.length > depth else [heir]
+        heir.length = new.length
+        return [heir]
 
     def _watch(self, thread: Thread) -> None:
         if thread.slot < 0:
@@ -124,15 +127,6 @@ class History:
             4 * min(turns.bit_length(), 3) + min(added // 2, 3),
         )
         self.hazard.watch(thread.slot, thread.time, max(0, kind - EDITED), traits, (thread.gap, thread.usual_gap))
-
-
-def _same_request(old: Thread, depth: int, length: int, held: int, time: float) -> bool:
-    """Whether a store is part of the thread's last request. An engine loads a prompt, and then stores it in pieces."""
-    if old.kind == STUB or time - old.time > _SAME_REQUEST or (old.stored and held < depth):
-        return False
-    if old.kind == FORK:
-        return length == old.length
-    return depth == old.length or (length < old.length and (held >= length or depth > max(old.start, length // 2)))
 
 
 @compiled_brief

@@ -165,8 +165,8 @@ class Ledger:
 
     # Using
 
-    def use(self, prompt: Prompt, length: int, *, storing: bool = False) -> None:
-        """Count a use of the prompt's first blocks, those that are held and those that the call will add."""
+    def use(self, prompt: Prompt, length: int, *, storing: bool = False, start: int = 0) -> None:
+        """Count a use of the prompt's first blocks: those that are held, and those that it will add from `start`."""
         prompt.length = length
         index, block_tokens = self.index, prompt.owner.namespace.block_tokens
         rows = self.rows(prompt, 0, length)
@@ -184,7 +184,7 @@ class Ledger:
             index.depth[held[shallow]] = blocks[shallow]
             for heap, some in moved:
                 heap.put(some, heap.rank[some])
-        self._observe(prompt, rows, storing=storing)
+        self._observe(prompt, rows, start, storing=storing)
         for tier in self._tiers():
             holds = tier.holds(rows)
             if not tier.policy.follows_use:
@@ -196,12 +196,13 @@ class Ledger:
             self._behind.want(rows[: self.disk.admits(length, block_tokens)], prompt)
             self.backlog.touch(held[self.disk.holds(held)])
 
-    def _observe(self, prompt: Prompt, rows: Rows, *, storing: bool) -> None:
+    def _observe(self, prompt: Prompt, rows: Rows, start: int, *, storing: bool) -> None:
         """Learn from a use, and let its threads claim its rows."""
         owner, keys, learners = prompt.owner, prompt.keys, [(t, t.claims) for t in self._tiers() if t.claims]
         if not owner.retired and len(keys) and (learners or self._behind.allowance):
+            known, whole = max(start, leading(rows != ABSENT)), prompt.tokens > 0
             prompt.threads = self._history.observe(
-                owner.number, keys, prompt.time / 1e6, leading(rows != ABSENT), storing=storing, whole=prompt.tokens > 0
+                owner.number, keys, prompt.time / 1e6, known, storing=storing, whole=whole
             )
         for tier, claims in learners:
             for thread in prompt.threads:
@@ -323,6 +324,12 @@ class Ledger:
         for tier in self._tiers():
             if tier.claims:
                 tier.claims.add(prompt.threads, blocks, rows)
+        if (claims := self.dram.claims) and len(rows) and prompt.threads:
+            thread, end = prompt.threads[-1], int(blocks[-1]) + 1
+            if claims.length(thread) < end:  # It was cut to make this room. Unwritten blocks must not go first.
+                unit = self.dram.unit(owner.namespace.block_tokens)
+                claims.renew(thread, path := self.rows(prompt, 0, end), self.now(), unit)
+                self.dram.rank(path[self.dram.holds(path)])
         self.promote(self.dram, prompt, blocks, rows, places)
         self._behind.want(rows[blocks < self.disk.admits(prompt.length, owner.namespace.block_tokens)], prompt)
         self.counters.stored_tokens += len(rows) * owner.namespace.block_tokens

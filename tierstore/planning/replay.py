@@ -148,7 +148,7 @@ class _Replay:
         ledger, size, added = self._ledger, namespace.block_bytes, 0
         prompt, fit = ledger.prompt(namespace, keys, tokens=tokens, create=True), ledger.dram.capacity // size
         length = min(ledger.usable(prompt, len(keys)), len(keys) if ledger.has_disk and fit else fit)
-        ledger.use(prompt, length, storing=True)
+        ledger.use(prompt, length, storing=True, start=start)
         end, places = ledger.storable(length, namespace.block_tokens), None
         while len(blocks := np.flatnonzero((rows := ledger.rows(prompt, 0, end)) == ABSENT)):
             holds = ledger.hold(rows)

@@ -36,7 +36,7 @@ def simulate(trace: Trace, config: Config, hardware: Hardware) -> dict[str, Any]
             for tier, size in sizes.items()
         },
         "disk_written_bytes": outcome.disk_bytes,
-        "disk_written_bytes_per_day": round(outcome.disk_bytes * _DAY / trace.seconds) if trace.seconds else None,
+        "disk_written_bytes_per_day": round(outcome.disk_bytes * _DAY / trace.seconds) if trace.seconds >= 1 else None,
         "ttft_seconds": hardware.first_token(outcome),
         **bill(outcome, config.prices),
         "assumed": asdict(hardware),
