@@ -346,14 +346,16 @@ class Ledger:
 
     def restore(self, rows: Rows, entries: NDArray[np.void]) -> None:
         """Take in the disk's catalog, before any other event. Then pin, and `trim`."""
-        index = self.index
+        index, step = self.index, 1 << 13
         index.restore(rows, entries["namespace"], entries["key"])
         self._grow()
-        for column in ("depth", "born", "used", "uses", "continued"):
-            getattr(index, column)[rows] = entries[column]
-        if entries["ttl"].any():
-            index.ttl[rows], index.has_terms = np.minimum(entries["ttl"], self.terms.max_ttl), True
-        self.disk.admit(rows, entries["size"])
+        for start in range(0, len(rows), step):  # Each part stays in the cache for all of its columns.
+            some, part = rows[start : start + step], entries[start : start + step]
+            for column in ("depth", "born", "used", "uses", "continued"):
+                getattr(index, column)[some] = part[column]
+            if part["ttl"].any():
+                index.ttl[some], index.has_terms = np.minimum(part["ttl"], self.terms.max_ttl), True
+            self.disk.admit(some, part["size"])
         self.disk.admitted_bytes, self._behind.wanted[rows] = 0, True
 
     def _grow(self) -> None:
