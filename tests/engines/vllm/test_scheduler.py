@@ -145,16 +145,15 @@ def test_half_a_window_or_a_missing_state_is_no_hit(engine, daemon, prompt, kind
     assert (again.cached, again.tokens, vllm.events["load_short"]) == (0, first.tokens, 1)
 
 
-def test_a_load_slower_than_prefill_is_cut_short_and_the_rest_computed(engine, daemon, prompt, monkeypatch):
+def test_a_load_slower_than_prefill_is_cut_short_and_the_rest_computed(engine, prompt, monkeypatch):
     monkeypatch.setattr("tierstore.engines.vllm.worker._SLICE_BYTES", 1)
-    vllm, tokens = engine(options={"prefill_tokens_per_second": 1e6}), prompt(650)
+    vllm, tokens = engine(options={"prefill_tokens_per_second": 1e6, "transport": "stream"}), prompt(650)
     first = vllm.complete(tokens, 3)
-    daemon.restart()
     clock, load = [0], tierstore.Blocks.load
 
-    def slow_load(*arguments):
+    def slow_load(*arguments, **options):
         clock[0] += 0.1
-        return load(*arguments)
+        return load(*arguments, **options)
 
     monkeypatch.setattr(tierstore.Blocks, "load", slow_load)
     monkeypatch.setattr("tierstore.engines.vllm.worker.monotonic", lambda: clock[0])

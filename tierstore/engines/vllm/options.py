@@ -1,7 +1,7 @@
 """The connector's options, and the modes of vLLM that it refuses."""
 
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from vllm.config import VllmConfig
@@ -33,6 +33,7 @@ class Options(BaseModel):
     tls_cert: str | None = None
     tls_key: str | None = None
     timeout: float = Field(default=2, gt=0)
+    transport: Literal["auto", "shm", "stream"] = "auto"
     tenant: str = ""
     weights_id: str | None = Field(default=None, min_length=1)
     immutable_adapters: bool = False
@@ -50,7 +51,7 @@ class Options(BaseModel):
             raise ValueError(f"TierstoreConnector's option {first['loc'][0]!r}: {first['msg']}") from None
 
     def connect(self) -> Client:
-        reach = self.model_dump(include={"address", "token", "tls_ca", "tls_cert", "tls_key", "timeout"})
+        reach = self.model_dump(include={"address", "token", "tls_ca", "tls_cert", "tls_key", "timeout", "transport"})
         return connect(**reach, required=False)
 
 
