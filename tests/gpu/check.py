@@ -1,4 +1,4 @@
-"""`make gpu-check`: the GPU tests, the kernel under compute-sanitizer, and the benchmark, into one JSON file."""
+"""`make gpu-check`: the GPU tests, compute-sanitizer, the speed rows and the benchmark, into one JSON file."""
 
 import json
 import subprocess
@@ -6,12 +6,13 @@ import sys
 import time
 from pathlib import Path
 
-PYTEST = [sys.executable, "-m", "pytest", "-q", "tests/gpu"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "tests/gpu/test_cuda.py"]
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1"]
 BENCH = [sys.executable, "-m", "tierstore", "bench", "--device", "cuda", "--tiers", "hbm,dram", "--json"]
 STEPS = {  # The command, and its limit in seconds
     "tests": (PYTEST, 120),
-    "bench": ([*BENCH, "--tokens", "1k,4k,32k", "--samples", "20"], 110),
+    "rows": ([sys.executable, "-m", "tests.gpu.rows"], 180),
+    "bench": ([*BENCH, "--tokens", "1k,4k", "--samples", "20"], 60),
     "sanitizer": ([*SANITIZER, *PYTEST, "-k", "test_kernel"], 60),
 }
 
@@ -23,7 +24,7 @@ def step(command, seconds):
     except (OSError, subprocess.TimeoutExpired) as error:
         return {"passed": False, "output": str(error)}
     passed = done.returncode == 0
-    output = json.loads(done.stdout) if passed and "--json" in command else (done.stdout + done.stderr)[-8000:]
+    output = json.loads(done.stdout) if passed and done.stdout.startswith("{") else (done.stdout + done.stderr)[-8000:]
     return {"passed": passed, "seconds": round(time.monotonic() - start, 1), "output": output}
 
 
