@@ -51,6 +51,17 @@ def stream_line(_: Any, target: Any, source: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        flag = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, flag, flag, flag])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
+        builder.call(hint, [builder.inttoptr(args[0], _BYTES), flag(0), flag(3), flag(1)])  # To read, to keep, data
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
 def fetch_add(_: Any, address: Any, amount: Any) -> Any:
     """Add to an int64 atomically, and return what it was. Earlier writes, streamed ones too, become visible first."""
 

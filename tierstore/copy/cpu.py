@@ -10,12 +10,13 @@ import numpy as np
 
 from tierstore import host
 from tierstore.copy.segments import Plan, Segments
-from tierstore.native import LINE_BYTES, compiled, fetch_add, memcpy, stream_line
+from tierstore.native import LINE_BYTES, compiled, fetch_add, memcpy, prefetch, stream_line
 
 THREADS = min(host.cores(), 8)  # More do not add memory bandwidth, and take cores from the engine
 _BYTES_A_THREAD = 2 << 20  # Below this, waking a thread costs more than it saves
 _BYTES_A_TURN = 1 << 18
 _STREAM_FROM_BYTES = 4 << 20  # A smaller copy is better left in the cache for its reader
+_AHEAD_BYTES = 4096  # The CPU's own prefetcher stops at each page's end, and knows nothing of the next piece
 
 
 @cache
@@ -64,7 +65,11 @@ def _take_turns(plan: Any, cursor: Any, turn: int, stream: bool) -> None:
                 done = -target % LINE_BYTES
                 if done:
                     memcpy(target, source, done)
+                following = min(i + 1, len(plan) - 1)
+                beyond, last = plan[following, 0], plan[following, 2] - 1
                 while done + LINE_BYTES <= length:
+                    ahead = done + min(_AHEAD_BYTES, length)
+                    prefetch(source + ahead if ahead < length else beyond + min(ahead - length, last))
                     stream_line(target + done, source + done)
                     done += LINE_BYTES
             if done < length:

@@ -16,10 +16,15 @@ from numpy.typing import NDArray
 from tierstore.copy.cuda import CudaError, Gpu
 
 _CHUNK_BYTES = 64 << 20
-_POPULATE_READ, _POPULATE_WRITE = 22, 23
+_HUGE_PAGE_BYTES = 2 << 20
+_POPULATE_READ, _POPULATE_WRITE, _COLLAPSE = 22, 23, 25
+_MAP_FIXED = 0x10
 
-madvise = ctypes.CDLL(None).madvise  # mmap.madvise would hold the GIL
+_libc = ctypes.CDLL(None, use_errno=True)
+madvise = _libc.madvise  # mmap.madvise would hold the GIL
 madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_libc.mmap.restype = ctypes.c_ssize_t
 
 
 def create(size: int) -> int:
@@ -30,6 +35,20 @@ def create(size: int) -> int:
     return descriptor
 
 
+def _mapped(descriptor: int) -> NDArray[np.uint8]:
+    """At an address that huge pages fit. It lies over part of an empty mapping, and is unmapped with that."""
+    size = os.fstat(descriptor).st_size
+    room = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE, prot=0)
+    address = np.frombuffer(room, np.uint8).ctypes.data
+    address += -address % _HUGE_PAGE_BYTES
+    if _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) == -1:
+        raise OSError(ctypes.get_errno(), "cannot map the DRAM tier")
+    madvise(address, size, mmap.MADV_DONTDUMP)
+    memory: Any = (ctypes.c_uint8 * size).from_address(address)
+    memory.room = room
+    return np.frombuffer(memory, np.uint8)
+
+
 class Arena:
     """One process's mapping. It is unmapped with its last reference, so a copy in progress keeps it alive.
 
@@ -38,17 +57,15 @@ class Arena:
     """
 
     def __init__(self, descriptor: int, *, owner: bool = False) -> None:
-        self._map = mmap.mmap(descriptor, 0)
-        self._map.madvise(mmap.MADV_DONTDUMP)
-        self.bytes: NDArray[np.uint8] = np.frombuffer(self._map, np.uint8)
+        self.bytes = _mapped(descriptor)
         self.address: int = self.bytes.ctypes.data
-        self._advice = _POPULATE_WRITE if owner else _POPULATE_READ
+        self._owner = owner
         self._chunks = -(-len(self.bytes) // _CHUNK_BYTES)
         self._populated: set[int] = set()
         self._pinned: dict[int, Callable[[], None]] = {}
         self._warming: set[bool] = set()
         self._lock = threading.Lock()
-        weakref.finalize(self, _unpin, self._pinned, self._map, os.getpid()).atexit = False
+        weakref.finalize(self, _unpin, self._pinned, self.bytes, os.getpid()).atexit = False
 
     def prepare(self, extents: NDArray[np.int64], gpu: Gpu | None = None) -> None:
         """Make extents ready for a copy by the CPU, or by a GPU."""
@@ -68,7 +85,12 @@ class Arena:
         address = self.address + chunk * _CHUNK_BYTES
         size = min(_CHUNK_BYTES, len(self.bytes) - chunk * _CHUNK_BYTES)
         if chunk not in self._populated:
-            madvise(address, size, self._advice)  # Where this fails, pages fault in one by one.
+            if self._owner:  # Linux gives shared memory huge pages only on request, and only around a present page.
+                for start in range(address, address + size, _HUGE_PAGE_BYTES):
+                    madvise(start, 1, _POPULATE_WRITE)
+                madvise(address, size, _COLLAPSE)
+            # Where these fail, pages are small, or fault in one by one.
+            madvise(address, size, _POPULATE_WRITE if self._owner else _POPULATE_READ)
             self._populated.add(chunk)
         if gpu and chunk not in self._pinned:
             with self._lock:
