@@ -17,7 +17,9 @@ from tierstore.server.transfer import BATCH_BYTES, ROOM_SECONDS, Batch
 from tierstore.tiers.disk.tier import READERS
 from tierstore.wire import tierstore_pb2 as pb
 
-_READ_BYTES = 4 << 20  # In one disk read, unless a block is larger
+# In one read, unless a block is larger. Each costs about a millisecond of CPU, but only whole ones overlap.
+_READ_BYTES = {DISK: 16 << 20, SHARED: 4 << 20}
+_LEAST_READ_BYTES = 2 << 20
 _READ_BLOCKS = 256
 
 
@@ -49,9 +51,7 @@ class Loading:
         self._ahead: deque[tuple[int, Future[Fetched] | None]] = deque()
         self._lease: Lease | None = None
         # Reading ahead takes room in DRAM, and may have a quarter of it.
-        room = max(1, ledger.room(ledger.dram, namespace.tenant) // 4 // self._size)
-        self._read_blocks = max(1, min(_READ_BYTES // self._size, _READ_BLOCKS, room // 2))
-        self._reads_ahead = max(1, min(3 * READERS, room // self._read_blocks))
+        self._room = max(1, ledger.room(ledger.dram, namespace.tenant) // 4 // self._size)
 
     def intact(self) -> bool:
         """Whether what has been copied so far from the present batch is good."""
@@ -109,13 +109,22 @@ class Loading:
         return fetched
 
     def _plan_ahead(self) -> None:
-        while self._planned < self._end and len(self._ahead) < self._reads_ahead:
+        while self._planned < self._end and len(self._ahead) < 2 * READERS:
             rest = self._sources[self._planned - self._start :]
             read = self._reads.get(rest[0])
-            limit = self._read_blocks if read else max(1, BATCH_BYTES // self._size)
-            count = leading(rest[:limit] == rest[0])
+            count = leading(rest[: self._batch_blocks(rest[0])] == rest[0])
+            if self._ahead and self._planned + count - self._at > self._room:
+                break
             self._ahead.append((count, read(self._prompt, self._planned, count) if read else None))
             self._planned += count
+
+    def _batch_blocks(self, source: int) -> int:
+        if source == HBM:  # It is copied in less time than a few more leases would take.
+            return len(self._sources)
+        if source not in _READ_BYTES:
+            return max(1, BATCH_BYTES // self._size)
+        share = max(_LEAST_READ_BYTES, len(self._sources) * self._size // (2 * READERS))
+        return max(1, min(min(share, _READ_BYTES[source]) // self._size, _READ_BLOCKS, self._room // READERS))
 
     def _from_memory(self, count: int) -> Fetched:
         if self._sources[self._at - self._start] == HBM:

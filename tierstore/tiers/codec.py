@@ -31,7 +31,7 @@ class _PerThread(threading.local):
 
 
 _zstd = _PerThread()
-RUN_VALUES = 1 << 17  # Coded together: one zstd block, and small enough to stay in the cache between the two steps
+RUN_VALUES = 1 << 19  # Coded together: enough to hide Python's cost, and few enough to stay in the cache
 
 
 def bound(size: int) -> int:
