@@ -1,7 +1,9 @@
 """The LMDB file: records in pieces, and a catalog of them. Only the child processes open it."""
 
+import itertools
 import json
 import mmap
+import os
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -17,11 +19,13 @@ from tierstore.keys import Namespace
 from tierstore.tiers.arena import madvise
 from tierstore.tiers.codec import Bytes
 from tierstore.tiers.disk.direct import DirectFile, Place, place_of
-from tierstore.tiers.disk.format import ENTRY, PAGE_ENTRIES, PIECE_BYTES, Catalog, Change, Damaged
+from tierstore.tiers.disk.format import ENTRY, PAGE_ENTRIES, PIECE_BYTES, Catalog, Change, Damaged, keep
 
 _ROW = struct.Struct(">I")
 _PIECE = struct.Struct(">IH")
 _PLACE = struct.Struct("<QI")
+_TABLE_BYTES = PAGE_ENTRIES * ENTRY.itemsize
+_DENSE_CATALOG = 1 / 64  # From this share of the file, it is quickest to read all of that, in huge pages
 
 
 def _sealed(key: bytes, data: bytes) -> bytes:
@@ -63,10 +67,13 @@ class Database:
 
     def unmap_pages(self) -> None:
         """Leave what was read to the page cache. Mapped, it would count as this process's memory and be slow to go."""
+        self._advise(mmap.MADV_DONTNEED)
+
+    def _advise(self, advice: int) -> None:
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             if line.endswith(b" " + self._path):
                 start, end = (int(address, 16) for address in line.split()[0].split(b"-"))
-                madvise(start, end - start, mmap.MADV_DONTNEED)
+                madvise(start, end - start, advice)
 
     def forget_dead_readers(self) -> None:
         """A killed reader's snapshot would keep freed pages from being reused."""
@@ -153,23 +160,34 @@ class Database:
                 txn.delete(key, db=self._catalog)
 
     def catalog(self) -> Catalog:
-        pages, tables, damaged, namespaces = [], bytearray(), [], {}
+        pages, damaged, namespaces = list[int](), [], {}
         with self._env.begin(buffers=True) as txn:
-            for key, value in txn.cursor(self._catalog):
+            count = txn.stat(self._catalog)["entries"]
+            if (share := count * _TABLE_BYTES / os.path.getsize(self._path)) > 1:
+                raise Damaged("its catalog is larger than its file")
+            if share > _DENSE_CATALOG:
+                self._advise(mmap.MADV_HUGEPAGE)
+            tables = np.empty(count * _TABLE_BYTES, np.uint8).data
+            for key, value in itertools.islice(cursor := iter(txn.cursor(self._catalog)), count):
                 if table := _unsealed(key, value):
+                    tables[len(pages) * _TABLE_BYTES : (len(pages) + 1) * _TABLE_BYTES] = table
                     pages.append(_ROW.unpack(key)[0])
-                    tables += table
                 elif len(key) == _ROW.size:
                     damaged.append(_ROW.unpack(key)[0])
-            if len(pages) + len(damaged) != txn.stat(self._catalog)["entries"] or pages != sorted(set(pages)):
+            self._advise(mmap.MADV_NOHUGEPAGE)
+            if len(pages) + len(damaged) != count or next(cursor, None) or pages != sorted(set(pages)):
                 raise Damaged("its catalog has pages missing or out of order")
             for key, value in txn.cursor(self._namespaces):
                 if text := _unsealed(key, value):
                     fields = json.loads(text)
                     namespaces[_ROW.unpack(key)[0]] = (Namespace(**fields["namespace"]), fields["epoch"])
-        entries = np.frombuffer(tables, ENTRY)
-        held = entries["namespace"] != 0
-        return Catalog(_rows_of(pages)[held], entries[held], namespaces, _rows_of(damaged))
+        entries = np.frombuffer(tables, ENTRY, len(pages) * PAGE_ENTRIES)
+        numbers = entries["namespace"].copy()
+        changes = numbers[np.flatnonzero(np.diff(numbers, prepend=np.uint32(0)))]  # Neighbours mostly share one.
+        held = numbers != 0
+        return Catalog(
+            _rows_of(pages)[held], keep(entries, held), namespaces, _rows_of(damaged), set(changes.tolist()) - {0}
+        )
 
     def remove_namespaces(self, numbers: set[int]) -> None:
         with self._env.begin(self._namespaces, write=True) as txn:

@@ -31,6 +31,18 @@ ENTRY = np.dtype(
 PAGE_ENTRIES = 59  # With its checksum, a page of the catalog fits in one of LMDB's
 
 
+def keep(entries: NDArray[np.void], wanted: NDArray[np.bool_]) -> NDArray[np.void]:
+    """Move the wanted entries to the front, and return those. A copy of a large catalog would slow the start."""
+    if wanted.all():
+        return entries
+    whole, count, step = entries.view(f"V{ENTRY.itemsize}"), 0, 1 << 13
+    for start in range(0, len(whole), step):
+        part = whole[start : start + step][wanted[start : start + step]]
+        whole[count : count + len(part)] = part
+        count += len(part)
+    return entries[:count]
+
+
 def footprint(length: int) -> int:
     """The room that a record takes in the file, with its share of the tree, the places and the catalog."""
     pieces = -(-length // PIECE_BYTES)
@@ -57,6 +69,7 @@ class Change:
 @dataclass
 class Catalog(Change):
     lost: NDArray[np.int64]  # Rows whose entries fail their checksum
+    numbers: set[int]  # Of the namespaces that the entries name
 
 
 @dataclass(frozen=True)

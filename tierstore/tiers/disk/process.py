@@ -7,9 +7,10 @@ import socket
 import subprocess
 import sys
 import threading
-from multiprocessing.connection import Connection
+import weakref
 from typing import Any
 
+from tierstore.tiers.disk.channel import receive, send
 from tierstore.tiers.disk.format import Damaged, DiskError
 
 STALL_SECONDS = 60.0
@@ -30,11 +31,11 @@ class _Child:
             process_group=0,
         )
         self.blamed = threading.Lock()
-        self.idle: queue.LifoQueue[Connection] = queue.LifoQueue()
+        self.idle: queue.LifoQueue[socket.socket] = queue.LifoQueue()
         for ours, end in pairs:
             end.close()
-            ours.setblocking(True)
-            self.idle.put(Connection(ours.detach()))
+            self.idle.put(ours)
+            weakref.finalize(self, ours.close).atexit = False
 
     def kill(self) -> None:
         self.process.kill()
@@ -57,12 +58,13 @@ class Process:
         child = self._current()
         channel = child.idle.get()
         try:
-            channel.send((method, arguments))
-            if not channel.poll(seconds):
-                child.kill()
-                raise DiskError(f"the disk did not answer in {seconds:g} s")
-            reply = channel.recv()
-        except (OSError, EOFError):
+            channel.settimeout(seconds)
+            send(channel, (method, arguments))
+            reply = receive(channel)
+        except TimeoutError:
+            child.kill()
+            raise DiskError(f"the disk did not answer in {seconds:g} s") from None
+        except OSError:
             child.kill()
             status = child.process.returncode
             damaged = -status in _FAULTS  # A kill from outside says nothing about the file.

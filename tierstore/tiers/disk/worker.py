@@ -9,13 +9,13 @@ import os
 import resource
 import select
 import signal
+import socket
 import struct
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import lmdb
@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 from tierstore.tiers import record
 from tierstore.tiers.arena import Arena
 from tierstore.tiers.codec import Bytes
+from tierstore.tiers.disk.channel import receive, send
 from tierstore.tiers.disk.database import Database
 from tierstore.tiers.disk.format import Block, Catalog, Change, Damaged, DiskError, Full, budget, footprint
 
@@ -98,6 +99,7 @@ class Worker:
 
     def encode(self, blocks: list[Block]) -> list[int]:
         """Make records from the arena and keep them for `write`. Return the room that each needs."""
+        os.nice(max(0, _WRITER_NICENESS - os.nice(0)))  # Not sooner, because a start waits for `open`
         sizes = [block.size for block in blocks]
         room, self._encoded = self._records.take(sum(map(record.bound, sizes))), []
         for block, size in zip(blocks, sizes, strict=True):
@@ -132,7 +134,7 @@ class Worker:
         if self._file.stat().st_size > self._capacity:
             self._shrink(catalog)
             catalog = self.database.catalog()
-        unused = catalog.namespaces.keys() - set(np.unique(catalog.entries["namespace"]).tolist())
+        unused = catalog.namespaces.keys() - catalog.numbers
         if unused:
             self.database.remove_namespaces(unused)
         catalog.namespaces = {number: kept for number, kept in catalog.namespaces.items() if number not in unused}
@@ -181,17 +183,18 @@ def _is_damage(error: Exception) -> bool:
     return isinstance(error, struct.error)
 
 
-def _serve(worker: Worker, channel: Connection) -> None:
+def _serve(worker: Worker, channel: socket.socket) -> None:
     try:
         while True:
-            method, arguments = channel.recv()
+            method, arguments = receive(channel)
             try:
                 reply = getattr(worker, method)(*arguments)
             except DiskError as error:
                 reply = error
             except Exception as error:
                 reply = (Damaged if _is_damage(error) else DiskError)(str(error))
-            channel.send(reply)
+            send(channel, reply)
+            del reply  # It may be the whole catalog.
             worker.called.set()
     finally:
         os._exit(0)
@@ -201,11 +204,9 @@ def main(role: str, file: str, capacity: str, arena: str, *channels: str) -> Non
     for number in (signal.SIGINT, signal.SIGTERM):  # Sent to a whole group, they must leave the daemon time to flush.
         signal.signal(number, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if role == "writer":
-        os.nice(_WRITER_NICENESS)
     worker = Worker(Path(file), int(capacity), Arena(int(arena)), writable=role == "writer")
     for channel in channels:
-        threading.Thread(target=_serve, args=(worker, Connection(int(channel))), daemon=True).start()
+        threading.Thread(target=_serve, args=(worker, socket.socket(fileno=int(channel))), daemon=True).start()
     threading.Thread(target=worker.tidy, daemon=True).start()
     hang_up = select.poll()
     hang_up.register(int(channels[0]), select.POLLRDHUP)
