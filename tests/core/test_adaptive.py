@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -31,8 +32,8 @@ def ledger_of(config, clock):
     return Ledger((config.dram.capacity, config.dram), (config.disk.capacity, config.disk), clock)
 
 
-def store(ledger, ids, offer=False):
-    prompt = ledger.prompt(NAMESPACE, keys_of(ids), tokens=64 * len(ids), create=True)
+def store(ledger, ids, offer=False, namespace=NAMESPACE):
+    prompt = ledger.prompt(namespace, keys_of(ids), tokens=64 * len(ids), create=True)
     ledger.use(prompt, len(ids), storing=True)
     holds = ledger.hold(ledger.rows(prompt))
     blocks = np.flatnonzero(ledger.rows(prompt, 0, ledger.offer(prompt, 0, len(ids)) if offer else None) == ABSENT)
@@ -43,8 +44,8 @@ def store(ledger, ids, offer=False):
     return len(ledger.match(prompt))
 
 
-def held(ledger, ids):
-    return ledger.rows(ledger.prompt(NAMESPACE, keys_of(ids))) != ABSENT
+def held(ledger, ids, namespace=NAMESPACE):
+    return ledger.rows(ledger.prompt(namespace, keys_of(ids))) != ABSENT
 
 
 def trained(clock, config=None):
@@ -79,6 +80,21 @@ def test_no_head_goes_before_its_tail(clock, offer):
         for _, earlier in prompts[max(0, i - 25) : i + 1]:
             assert leading(blocks := held(ledger, earlier)) == blocks.sum()
     assert ledger.dram.heap.count == 60
+
+
+@pytest.mark.parametrize("offer", [False, True])
+def test_shards_of_a_prompt_leave_together(clock, offer):
+    ledger, shards = (
+        ledger_of(config_of(900, "adaptive"), clock),
+        [replace(NAMESPACE, rank=r, ranks=3) for r in range(3)],
+    )
+    began, prompts = clock.seconds, chats_among_one_offs(200)
+    for seconds, ids in prompts:
+        clock.seconds = began + seconds
+        for shard in shards:
+            store(ledger, ids, offer, shard)
+    usable = {id for _, ids in prompts for id in ids[: min(leading(held(ledger, ids, shard)) for shard in shards)]}
+    assert len(usable) > 0.95 * 300
 
 
 def test_full_tier_declines_a_poor_offer_but_never_a_store_that_is_waited_for(clock):

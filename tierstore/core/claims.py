@@ -1,5 +1,7 @@
 """The adaptive policy's books in one tier: which threads still have a claim on each block."""
 
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +27,7 @@ class _Claim:
     length: int  # Of `rows`, as far as it is still claimed
     time: int  # A row that was born later is another block's by now
     unit: int
+    whole: Hashable  # The same for the shards of one prompt, which are of no use apart. None if there are none.
 
 
 class Claims:
@@ -38,25 +41,28 @@ class Claims:
         self.counts = np.zeros(index.size, np.uint16)  # By row.
         self._claims: dict[int, _Claim] = {}  # By slot, the oldest first
         self._live = np.zeros(SLOTS, np.bool_)
+        self._shards: defaultdict[Hashable, set[int]] = defaultdict(set)  # Slots, by `whole`
         self._rows = 0
 
     def length(self, thread: Thread) -> int:
         claim = self._claims.get(thread.slot)
         return claim.length if claim and claim.thread is thread else 0
 
-    def renew(self, thread: Thread, rows: Rows, time: int, unit: int) -> None:
+    def renew(self, thread: Thread, rows: Rows, time: int, unit: int, whole: Hashable) -> None:
         """Claim a thread's first rows, and keep what it had past them. The caller ranks the rows."""
         old = self._claims.get(thread.slot)
         if old and old.thread is thread and old.length > len(rows):
             rest = old.rows[len(rows) : old.length]
             rows = np.concatenate([rows, np.where(self._index.born[rest] <= old.time, rest, ABSENT)])
-        claim = _Claim(thread, rows.astype(np.int32), len(rows), time, unit)
+        claim = _Claim(thread, rows.astype(np.int32), len(rows), time, unit, whole)
         _claim(self.counts, rows)
         if old:
             self._drop(old)
         if len(rows):
             self._claims[thread.slot], self._live[thread.slot] = claim, True
             self._rows += len(rows)
+            if whole:
+                self._shards[whole].add(thread.slot)
         while self._rows > _MOST_ROWS:
             self._drop(next(iter(self._claims.values())))
 
@@ -75,34 +81,43 @@ class Claims:
         """
         skipped, wanted = [], count
         for _ in range(_MOST_RELEASES):
-            if count <= 0 or (slot := self._hazard.worst(self._live)) < 0:
+            if count <= 0 or (slot := self._hazard.worst(self._live, len(self._claims))) < 0:
                 break
             claim = self._claims[slot]
             unstored = claim.length
             if claim.thread in offered:
                 unstored = max((self.length(other) for other in offered if other is not claim.thread), default=0)
-            count -= self._cut(claim, count, unstored, busy)
+            others = [self._claims[other] for other in self._shards.get(claim.whole, ()) if other != slot]
+            count -= self._cut(claim, -(-count // (len(others) + 1)), 0, unstored, busy)
+            for other in others:
+                count -= self._cut(other, other.length, claim.length, other.length, busy)
+                if not other.length:
+                    self._drop(other)
             if claim.length:
                 self._live[slot] = False
                 skipped.append(slot)
             else:
                 self._drop(claim)
         for slot in skipped:
-            self._live[slot] = True
+            self._live[slot] = slot in self._claims
         return count < wanted
 
     def _drop(self, claim: _Claim) -> None:
         if claim.length:
-            self._cut(claim, claim.length, claim.length, _NEVER_BUSY)
+            self._cut(claim, claim.length, 0, claim.length, _NEVER_BUSY)
         del self._claims[claim.thread.slot]
         self._live[claim.thread.slot] = False
         self._rows -= len(claim.rows)
+        if claim.whole:
+            self._shards[claim.whole].remove(claim.thread.slot)
+            if not self._shards[claim.whole]:
+                del self._shards[claim.whole]
 
-    def _cut(self, claim: _Claim, count: int, unstored: int, busy: tuple[Any, Mask]) -> int:
-        """Return how many blocks it frees."""
+    def _cut(self, claim: _Claim, count: int, least: int, unstored: int, busy: tuple[Any, Mask]) -> int:
+        """Free up to `count` blocks, past the first `least`, and return how many."""
         heap, rows = self._heap, claim.rows[: claim.length]
         claim.length, gained, freed = _cut(
-            self.counts, rows, self._index.born, claim.time, heap.position, *busy, count, unstored, claim.unit
+            self.counts, rows, self._index.born, claim.time, heap.position, *busy, count, least, unstored, claim.unit
         )
         if len(freed):
             ranks = heap.rank[freed]
@@ -137,12 +152,13 @@ def _cut(
     leases: Any,
     unwritten: Any,
     count: int,
+    least: int,
     unstored: int,
     unit: int,
 ) -> tuple[int, int, Any]:
     """The length that is left, the blocks gained, and the held rows that now have no claim."""
     length, gained, found, freed = len(rows), 0, 0, np.empty(len(rows), np.int64)
-    while length and (gained < count or length % unit):
+    while length > least and (gained < count or length % unit):
         row = rows[length - 1]
         if row == ABSENT or born[row] > time:
             gained += length > unstored

@@ -31,6 +31,7 @@ _FIRST_EVIDENCE = np.array([5.0] + [10.0] * TRAITS + [15.0] * TRAITS + [10.0] * 
 _MOST_EVIDENCE = 1000.0
 _STEPS = np.array([1.0] + [0.5] * (_TERMS - 1))
 _SWEEP = 128  # The prefixes whose waiting is learned from at each request
+_SAMPLE = 2048  # Among more prefixes than this, the worst of a sample is bad enough
 _DOUBT = 1.5  # Estimates are noisy, so the oldest prefix is taken for the worst unless another is this much worse
 
 _WATCHED = np.dtype(
@@ -54,7 +55,7 @@ class Hazard:
         self.now = 0.0
         self._watched = np.zeros(SLOTS, _WATCHED)
         self._weights = np.zeros((GROUPS, _TERMS, VALUES * _ROUGH_AGES, 2))  # Each with its evidence
-        self._end = self._next = 0
+        self._end = self._next = self._turn = 0
 
     def watch(self, slot: int, since: float, group: int, traits: tuple[int, ...], gaps: tuple[float, float]) -> None:
         """Begin to wait for a prefix that was last used at `since`."""
@@ -70,9 +71,11 @@ class Hazard:
         self._next = min(start + _SWEEP, self._end)
         _learn(self._watched, start, self._next, self._weights, self.now, False)
 
-    def worst(self, among: NDArray[np.bool_]) -> int:
-        """Which of the marked slots promises the fewest hits for the time that it would be held. -1 if none is."""
-        return _worst(self._watched, self._weights, among[: self._end], self.now)
+    def worst(self, among: NDArray[np.bool_], count: int) -> int:
+        """Which of `count` marked slots promises the fewest hits for the time that it would be held. -1 if none is."""
+        self._turn += 1
+        step = count // _SAMPLE + 1
+        return _worst(self._watched, self._weights, among[: self._end], self._turn % step, step, self.now)
 
     def chance(self, slot: int, within: float) -> float:
         """The chance that a prefix comes back before it has been idle for so long."""
@@ -155,9 +158,9 @@ def _density(one: Any, weights: Any, age: float) -> float:
 
 
 @compiled_brief
-def _worst(watched: Any, weights: Any, among: Any, now: float) -> int:
+def _worst(watched: Any, weights: Any, among: Any, start: int, step: int, now: float) -> int:
     worst, oldest, lowest, first = -1, -1, np.inf, np.inf
-    for slot in range(len(among)):
+    for slot in range(start, len(among), step):
         if not among[slot]:
             continue
         one = watched[slot]

@@ -198,15 +198,15 @@ class Ledger:
 
     def _observe(self, prompt: Prompt, rows: Rows, start: int, *, storing: bool) -> None:
         """Learn from a use, and let its threads claim its rows."""
-        owner, keys, learners = prompt.owner, prompt.keys, [(t, t.claims) for t in self._tiers() if t.claims]
+        owner, keys, learners = prompt.owner, prompt.keys, [tier for tier in self._tiers() if tier.claims]
         if not owner.retired and len(keys) and (learners or self._behind.allowance):
             known, whole = max(start, leading(rows != ABSENT)), prompt.tokens > 0
             prompt.threads = self._history.observe(
                 owner.number, keys, prompt.time / 1e6, known, storing=storing, whole=whole
             )
-        for tier, claims in learners:
+        for tier in learners:
             for thread in prompt.threads:
-                claims.renew(thread, rows[: thread.length], self._last_time, tier.unit(owner.namespace.block_tokens))
+                tier.claim(prompt, thread, rows[: thread.length], self._last_time)
 
     def offer(self, prompt: Prompt, start: int, end: int) -> int:
         """How far a store that no one waits for should go, after its `use`.
@@ -327,8 +327,7 @@ class Ledger:
         if (claims := self.dram.claims) and len(rows) and prompt.threads:
             thread, end = prompt.threads[-1], int(blocks[-1]) + 1
             if claims.length(thread) < end:  # It was cut to make this room. Unwritten blocks must not go first.
-                unit = self.dram.unit(owner.namespace.block_tokens)
-                claims.renew(thread, path := self.rows(prompt, 0, end), self.now(), unit)
+                self.dram.claim(prompt, thread, path := self.rows(prompt, 0, end), self.now())
                 self.dram.rank(path[self.dram.holds(path)])
         self.promote(self.dram, prompt, blocks, rows, places)
         self._behind.want(rows[blocks < self.disk.admits(prompt.length, owner.namespace.block_tokens)], prompt)

@@ -11,10 +11,11 @@ from tierstore.core.backlog import Backlog
 from tierstore.core.claims import CLAIMED, Claims
 from tierstore.core.hazard import Hazard
 from tierstore.core.heap import Heap
-from tierstore.core.history import Thread
+from tierstore.core.history import FORK, Thread
 from tierstore.core.index import Index, Mask, Rows, grown
 from tierstore.core.owners import Owners
 from tierstore.core.policies import POLICIES
+from tierstore.core.prompt import Prompt
 from tierstore.core.space import Space
 from tierstore.keys import BLOCK_TOKENS
 
@@ -127,6 +128,14 @@ class Tier:
 
     def rank(self, rows: Rows) -> None:
         self.heap.put(rows, self.ranks(rows))
+
+    def claim(self, prompt: Prompt, thread: Thread, rows: Rows, time: int) -> None:
+        """As `Claims.renew`. An engine's ranks each store their shard of a prompt under the same keys."""
+        namespace, whole = prompt.owner.namespace, None
+        if namespace.ranks > 1:
+            whole = namespace.model, namespace.tenant, thread.kind == FORK, prompt.keys[: thread.length][-1].tobytes()
+        if self.claims:
+            self.claims.renew(thread, rows, time, self.unit(namespace.block_tokens), whole)
 
     def release(self, count: int, offered: list[Thread]) -> bool:
         """As `Claims.release`. A block keeps its claim while it is leased or unwritten."""
