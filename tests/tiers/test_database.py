@@ -1,12 +1,14 @@
 import errno
 import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tierstore.tiers.disk import direct
+from tierstore.tiers.disk import channel, direct
 from tierstore.tiers.disk.database import Database
-from tierstore.tiers.disk.format import ENTRY, PIECE_BYTES, Change
+from tierstore.tiers.disk.format import ENTRY, PIECE_BYTES, Change, keep
 
 # Around each point where LMDB keeps a record, or its last piece, in another way
 LENGTHS = [1, 2000, 4096, 4097, 8176, 8177] + [
@@ -65,3 +67,18 @@ def test_file_system_without_direct_reads_serves_too(tmp_path, monkeypatch):
 def test_record_longer_than_its_block_allows_is_cut_short(database):
     write(database, {1: np.ones(3 * PIECE_BYTES, np.uint8)})
     assert len(read(database, [1], 2 * PIECE_BYTES + 5)[0]) == 2 * PIECE_BYTES
+
+
+def test_large_catalog_with_gaps_reaches_the_other_process_whole(database):
+    random = np.random.default_rng(0)
+    rows = np.flatnonzero(random.random(40_000) < 0.7)
+    entries = np.frombuffer(random.bytes(len(rows) * ENTRY.itemsize), ENTRY).copy()
+    entries["namespace"] = np.where(rows == rows[-5], 9, 1 + rows // 30_000)
+    database.write(Change(rows, entries, {}), [])
+    ours, theirs = socket.socketpair()
+    with ours, theirs, ThreadPoolExecutor() as thread:
+        thread.submit(channel.send, theirs, database.catalog())
+        catalog = channel.receive(ours)
+    assert np.array_equal(catalog.rows, rows) and catalog.entries.tobytes() == entries.tobytes()
+    assert catalog.numbers == {1, 2, 9}
+    assert keep(catalog.entries, rows % 3 == 0).tobytes() == entries[rows % 3 == 0].tobytes()
