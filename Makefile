@@ -34,7 +34,7 @@ stress: $(READY)
 	$(BIN)/python -m tests.stress $(STRESS)
 
 test: $(READY) valkey
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n logical --maxprocesses 4 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .
