@@ -34,7 +34,7 @@ def test_sample_needs_no_file_and_a_config_may_be_past_this_host(run, tmp_path):
 
 def test_tune_writes_a_valid_config_and_a_report_that_stands_alone(run, tmp_path):
     text = run("tune", "<b>.jsonl", "--bytes-per-token", "1KiB", "--memory", "16MiB", "--disk", "64MiB")
-    assert "too short to judge a disk ttl" in text
+    assert "too short to judge the disk ttl" in text
     config, page = load_config(tmp_path / "tuned.toml"), (tmp_path / "tuned.html").read_text()
     assert (config.dram.capacity, config.disk.capacity) == (16 << 20, 64 << 20)
     plots = re.findall(r'<svg role="img" aria-label="(\w+): hit rate against (\w+)"', page)

@@ -33,7 +33,7 @@ def test_scarce_memory_gets_the_better_policy_and_a_short_trace_leaves_the_ttl()
     result = tune(chats_among_one_offs(300, gap=20), config_of(1, ttl="1h"), memory=200 * MIB)
     assert result["settings"]["dram"] == {"capacity": "200MiB", "ttl": "1h", "policy": "adaptive"}
     assert result["check"]["tuned"]["hit_rate"] > 2 * result["check"]["given"]["hit_rate"]
-    assert "too short to judge a dram ttl of 1h" in result["notes"][0]
+    assert "too short to judge the dram ttl of 1h" in result["notes"][0]
 
 
 @pytest.mark.parametrize(("given", "chosen"), [("1m", "5m"), ("1h", "10m")])

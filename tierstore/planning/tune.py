@@ -179,8 +179,8 @@ class Tuner:
         ttl = max(needed, given, above)
         if span < 2 * doubted:
             self._notes.append(
-                f"The trace is too short to judge a {tier} ttl of {format_seconds(doubted)}: that takes a recording of "
-                f"{format_seconds(math.ceil(2 * doubted / _SEARCHED / 3600) * 3600)} or more. "
+                f"The trace is too short to judge the {tier} ttl of {format_seconds(doubted)}: that takes a recording "
+                f"of {format_seconds(math.ceil(2 * doubted / _SEARCHED / 3600) * 3600)} or more. "
                 f"The ttl {'stays' if ttl == given else 'grows to'} {format_seconds(ttl)}, and the capacity is not cut."
             )
         return ttl, judged
