@@ -1,0 +1,1 @@
+"""Real daemons and client processes under faults, with every loaded byte checked."""
