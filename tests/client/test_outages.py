@@ -3,16 +3,21 @@
 import gc
 import multiprocessing
 import signal
-from pathlib import Path
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import psutil
 import pytest
 
 import tierstore
 from tests.data import LAYOUT, eventually, load_exact, prompt
+from tests.stress import resources
 
 
-def arenas():
-    return {line.split()[4] for line in Path("/proc/self/maps").read_text().splitlines() if "tierstore-dram" in line}
+def arenas(pid=None):
+    return resources.arenas([psutil.Process(pid)])
 
 
 def test_no_daemon_is_unavailable_unless_optional(serve):
@@ -51,6 +56,49 @@ def test_outage_gives_counted_misses_and_one_log_line_and_then_hits_resume(serve
         daemon.start() if outage == signal.SIGKILL else daemon.process.send_signal(signal.SIGCONT)
         eventually(lambda: load_exact(cache, tokens, kv).tokens == 256)
         assert client.transport == transport
+
+
+@pytest.mark.parametrize("transport", ["shm", "stream"])
+def test_every_call_to_a_stopped_daemon_ends_after_one_timeout(serve, transport):
+    daemon, (tokens, kv), timeout = serve(), prompt(1, 256), 2
+    with tierstore.connect(daemon.address, timeout=timeout, transport=transport) as client:
+        cache = client.cache("m", LAYOUT)
+        cache.store(tokens, kv)
+        misses = [
+            *(partial(call, tokens) for call in (cache.lookup, cache.prefetch, cache.load, cache.touch, cache.evict)),
+            partial(cache.load, tokens, out=kv.clone()),
+            partial(cache.store, tokens, kv),
+            partial(cache.keep_warm, tokens, 60),
+        ]
+        errors = [
+            *(client.flush, client.stats, client.namespaces, client.list_named, client.settings, cache.clear),
+            partial(cache.create_named, "name", tokens, 60),
+            partial(tierstore.connect, daemon.address, timeout=timeout, transport=transport),
+        ]
+        daemon.process.send_signal(signal.SIGSTOP)
+        eventually(lambda: daemon.processes()[0].status() == psutil.STATUS_STOPPED)
+        with ThreadPoolExecutor(len(misses) + len(errors)) as threads:
+            began = time.monotonic()
+            missed, failed = ([threads.submit(call) for call in calls] for calls in (misses, errors))
+        assert time.monotonic() - began < 2 * timeout
+        assert [call.result().tokens for call in missed] == [0] * len(misses)
+        assert [type(call.exception()) for call in failed] == [tierstore.Unavailable] * len(errors)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_child_keeps_no_arena_of_its_parents(serve):
+    """Engines fork workers that may never use the client, and outlive many daemons."""
+    daemon, before = serve(), arenas()
+    with tierstore.connect(daemon.address) as client:
+        client.cache("m", LAYOUT).store(*prompt(1, 64))
+        eventually(lambda: "tierstore-warm" not in [thread.name for thread in threading.enumerate()])
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        child.start()
+        try:
+            eventually(lambda: not arenas(child.pid) - before, seconds=10)
+        finally:
+            child.kill()
+            child.join()
 
 
 def test_idle_client_unmaps_a_dead_daemons_arena(serve):

@@ -9,6 +9,7 @@ import torch
 
 import tierstore
 from tests.data import BLOCK, LAYOUT, eventually, leased, load_exact, noise, prompt
+from tierstore.keys import block_keys
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def test_flipped_disk_byte_is_a_miss_and_can_be_stored_again(filled):
     (daemon.disk / "blocks.mdb").write_bytes(data)
     daemon.start()
     assert load_exact(cache, tokens, kv).tokens == cache.lookup(tokens).tokens == 5 * 64
-    assert client.stats()["corrupt_blocks"] == 1
+    assert client.stats()["corrupt_blocks"] == len(daemon.log.read_text().splitlines()) == 1
     assert cache.store(tokens, kv).tokens == load_exact(cache, tokens, kv).tokens == 1024
 
 
@@ -60,7 +61,8 @@ def test_damaged_file_is_set_aside(filled, damage):
     daemon.start()
     assert load_exact(cache, tokens, kv).tokens == 0
     assert (daemon.disk / "damaged.mdb").exists()
-    assert "starts empty" in daemon.log.read_text()
+    assert ["starts empty" in line for line in daemon.log.read_text().splitlines()] == [True]
+    assert client.stats()["disk_errors"] == 1
     assert stores_durably(daemon, client, cache)
 
 
@@ -77,6 +79,30 @@ def test_deleted_directory_is_made_again(filled):
     daemon, client, cache, *_ = filled
     daemon.start()
     shutil.rmtree(daemon.disk)
+    assert stores_durably(daemon, client, cache)
+
+
+def test_flush_after_the_directory_is_deleted_writes_again_what_dram_holds(filled):
+    daemon, client, cache, tokens, kv = filled
+    daemon.start()
+    assert load_exact(cache, tokens, kv).tokens == 1024
+    client.flush()
+    shutil.rmtree(daemon.disk)
+    assert client.flush().dropped == 0
+    assert ["deleted" in line for line in daemon.log.read_text().splitlines()] == [True]
+    daemon.restart(signal.SIGKILL)
+    assert load_exact(cache, tokens, kv).tiers["disk"] == 1024
+
+
+@pytest.mark.parametrize("place", ["catalog", "namespace"])
+def test_flipped_byte_in_the_books_is_counted_and_logged(filled, place):
+    daemon, client, cache, tokens, kv = filled
+    text = block_keys(cache.blocks.namespace, tokens)[:32] if place == "catalog" else b'"block_bytes"'
+    file = daemon.disk / "blocks.mdb"
+    file.write_bytes(file.read_bytes().replace(text, text[:-1] + bytes([text[-1] ^ 1])))
+    daemon.start()
+    assert load_exact(cache, tokens, kv).tokens == 0
+    assert client.stats()["disk_errors"] == len(daemon.log.read_text().splitlines()) == 1
     assert stores_durably(daemon, client, cache)
 
 
@@ -150,10 +176,10 @@ def test_file_stays_within_capacity_through_churn_and_restarts(serve):
     daemon = serve(dram={"capacity": "4MiB"})
     layouts = [LAYOUT, tierstore.Layout(3, 3, 128, torch.bfloat16), tierstore.Layout.mla(1, 4, torch.float16)]
     with tierstore.connect(daemon.address) as client:
-        for capacity in (16 << 20, 16 << 20, 8 << 20):
+        for run, capacity in enumerate((16 << 20, 16 << 20, 8 << 20)):
             daemon.settings["disk"]["capacity"] = capacity
             daemon.restart()
-            if capacity == 8 << 20:
+            if run:
                 assert load_exact(cache, tokens, kv).tokens == 512  # noqa: F821 - the hottest survive the shrinking
             for seed in range(120):
                 cache = client.cache("m", layouts[seed % 3])

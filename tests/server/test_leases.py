@@ -1,16 +1,34 @@
 """What other calls can do between a lease and the end of its copy. These tests speak the arena socket by hand."""
 
+import queue
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
+import grpc
 import pytest
 
 import tierstore
+from tests.conftest import settings
 from tests.data import BLOCK, LAYOUT, eventually, leased, load_exact, prompt
+from tierstore.config import load_config
 from tierstore.keys import block_keys
+from tierstore.server import arena_socket, rpc
+from tierstore.server.daemon import Daemon
 from tierstore.wire import frames
 from tierstore.wire import tierstore_pb2 as pb
+from tierstore.wire import tierstore_pb2_grpc as pb_grpc
 from tierstore.wire.messages import namespace_message
+
+
+def dial(address):
+    peer = socket.socket(socket.AF_UNIX)
+    peer.connect(address.removeprefix("unix:") + ".arena")
+    return peer
+
+
+def prefix_of(cache, tokens):
+    namespace = cache.blocks.namespace
+    return pb.Prefix(namespace=namespace_message(namespace), keys=block_keys(namespace, tokens))
 
 
 def ask(peer, **call):
@@ -25,11 +43,8 @@ def rig(serve):
         cache = client.cache("m", LAYOUT)
 
         def begin(call, tokens):
-            peer = stack.enter_context(socket.socket(socket.AF_UNIX))
-            peer.connect(daemon.address.removeprefix("unix:") + ".arena")
-            namespace = cache.blocks.namespace
-            prefix = pb.Prefix(namespace=namespace_message(namespace), keys=block_keys(namespace, tokens))
-            assert ask(peer, **{call: {"prefix": prefix}}).lease.count == len(tokens) // 64
+            peer = stack.enter_context(dial(daemon.address))
+            assert ask(peer, **{call: {"prefix": prefix_of(cache, tokens)}}).lease.count == len(tokens) // 64
             return peer
 
         yield client, cache, begin
@@ -85,3 +100,40 @@ def test_room_returns_when_a_client_dies_in_mid_copy(rig, call):
     peer.close()
     eventually(lambda: cache.store(*prompt(2, 512)).tokens == 512)
     assert leased(client) == 0
+
+
+@pytest.fixture
+def impatient(monkeypatch, tmp_path_factory):
+    """A daemon in this process that waits half a second for a stalled peer, with DRAM full of one prompt."""
+    for module in (arena_socket, rpc):
+        monkeypatch.setattr(module, "STALL_SECONDS", 0.5)
+    address = f"unix:{tmp_path_factory.mktemp('run')}/sock"
+    config = load_config(settings(server={"listen": address}, dram={"capacity": "32MiB"}, disk={"capacity": 0}))
+    with closing(Daemon(config)), tierstore.connect(address) as client, grpc.insecure_channel(address) as channel:
+        cache, (tokens, kv) = client.cache("m", LAYOUT), prompt(1, 512 * 64)
+        cache.store(tokens, kv)
+        yield address, client, cache, tokens, pb_grpc.TierstoreStub(channel)
+
+
+def test_reader_that_stalls_on_shared_memory_loses_its_lease_and_is_not_confirmed(impatient):
+    address, client, cache, tokens, _ = impatient
+    with dial(address) as peer:
+        assert ask(peer, load={"prefix": prefix_of(cache, tokens)}).lease.count
+        eventually(lambda: leased(client) == 0)
+        with pytest.raises(ConnectionError):
+            ask(peer, next={})
+
+
+def test_streams_that_stall_give_back_their_leases_and_room(impatient):
+    _, client, cache, tokens, stub = impatient
+    replies = stub.Load(pb.LoadRequest(prefix=prefix_of(cache, tokens)))
+    assert next(replies).chunk.data
+    eventually(lambda: leased(client) == 0)
+    messages = queue.SimpleQueue()
+    messages.put(pb.StoreMessage(header={"prefix": prefix_of(cache, [2, *tokens[1:]])}))
+    try:
+        with pytest.raises(grpc.RpcError, match="CANCELLED"):
+            stub.Store(iter(messages.get, None), timeout=30)
+    finally:
+        messages.put(None)
+    eventually(lambda: cache.store(*prompt(3, len(tokens))).tokens == len(tokens))

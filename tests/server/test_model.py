@@ -2,12 +2,20 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from itertools import takewhile
 
 import pytest
 import torch
 
 import tierstore
+from tests.conftest import settings
 from tests.data import BLOCK, LAYOUT, eventually, leased, load_exact, noise, same
+from tierstore.config import load_config
+from tierstore.core.policies import POLICIES
+from tierstore.inprocess import client_of
+from tierstore.server.store import Store
 
 ODD = tierstore.Layout.mla(3, 100, torch.float32)
 
@@ -22,45 +30,147 @@ def path_kv(layout, path, salt=0):
     return torch.cat(blocks, layout.token_dim)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_store_with_room_for_all_agrees_with_a_plain_model(embed, clock, seed):
-    choose, settings = random.Random(seed), {"dram": {"ttl": 20}, "disk": {"ttl": 50}}
-    client, held = embed(**settings), {}  # By tenant and path: the salt of the bytes, and the last use
-    for step in range(250):
-        tenant, path = choose.choice("ab"), tuple(choose.choices(range(2), k=choose.randint(1, 4)))
-        cache, tokens = client.cache("m", LAYOUT, tenant=tenant), path_tokens(path)
-        names = [(tenant, path[: i + 1]) for i in range(len(path))]
-        run = next((i for i, name in enumerate(names) if name not in held), len(names))
-        action = choose.choices(
-            ["store", "load", "touch", "evict", "demote", "clear", "wait", "restart"], [20, 20, 8, 4, 6, 1, 8, 1]
-        )[0]
-        assert cache.lookup(tokens).tokens == run * 64
-        if action == "store":
-            assert cache.store(tokens, path_kv(LAYOUT, path, step)).tokens == len(tokens)
-            held |= {name: (held.get(name, [step])[0], clock.seconds) for name in names}
-        elif action in ("load", "touch"):
-            hit = getattr(cache, action)(tokens)
-            assert hit.tokens == run * 64
-            for i, name in enumerate(names[:run]):
-                held[name] = (held[name][0], clock.seconds)
-                if action == "load":
-                    assert same(hit.kv[:, :, i * 64 : i * 64 + 64], path_kv(LAYOUT, name[1], held[name][0])[:, :, -64:])
-        elif action == "evict":
-            assert cache.evict(tokens).tokens == 64 * sum(held.pop(name, None) is not None for name in names)
-        elif action == "demote":
-            cache.evict(tokens, "dram")
-        elif action == "clear":
-            cache.clear()
-            held = {name: value for name, value in held.items() if name[0] != tenant}
-        elif action == "wait":
-            clock.seconds += 11
-            held = {name: value for name, value in held.items() if clock.seconds - value[1] < 50}
+TTL, MAX_TTL, MAX_AGE, WAIT = 50, 100, 300, 11  # No limit is a multiple of a wait, so none is ever met exactly.
+
+
+@dataclass
+class Held:
+    salt: int
+    born: float
+    used: float
+    ttl: float
+
+
+class Model:
+    """What the manual promises of a store with room for all. Each step checks one call against it."""
+
+    def __init__(self, open_store, clock, choose):
+        self.open_store, self.clock, self.choose = open_store, clock, choose
+        self.server, self.client = open_store()
+        self.held = {}  # By tenant and path
+        self.names = {}  # By tenant and name: its blocks, and when it expires
+
+    def step(self, action):
+        self.tenant, self.path = self.choose.choice("ab"), self.choose.choices(range(2), k=self.choose.randint(1, 4))
+        self.cache, self.tokens = self.client.cache("m", LAYOUT, tenant=self.tenant), path_tokens(self.path)
+        self.blocks = [(self.tenant, tuple(self.path[: i + 1])) for i in range(len(self.path))]
+        self.run = list(takewhile(self.held.__contains__, self.blocks))
+        self.name, self.now = self.choose.choice("xy"), self.clock.seconds
+        assert self.cache.lookup(self.tokens).tokens == len(self.run) * 64
+        getattr(self, action)()
+        self.forget()
+        listed = {(each.tenant, each.name): each.tokens for each in self.client.list_named()}
+        assert listed == {name: len(blocks) * 64 for name, (blocks, _) in self.names.items()}
+
+    def forget(self):
+        now = self.clock.seconds
+        self.names = {name: value for name, value in self.names.items() if value[1] > now}
+        self.held = {
+            block: held
+            for block, held in self.held.items()
+            if now - held.born < MAX_AGE and (now - held.used < held.ttl or self.is_named(block))
+        }
+
+    def is_named(self, block):
+        return any(block in blocks for blocks, _ in self.names.values())
+
+    def use(self, blocks, ttl=None):
+        for block in blocks:
+            self.held[block].used, self.held[block].ttl = self.now, max(self.held[block].ttl, min(ttl or 0, MAX_TTL))
+
+    def any_ttl(self):
+        return self.choose.choice([None, None, 15, 80, 1000])
+
+    def store(self):
+        salt, ttl, head = self.choose.randrange(1 << 30), self.any_ttl(), self.choose.choice([0, 0, 1, 2])
+        breakpoints = {head * 64: 2000} if head else {}
+        blocks = self.blocks[:head] if head and not ttl else self.blocks
+        for i, block in enumerate(blocks):
+            self.held.setdefault(block, Held(salt, self.now, self.now, 0))
+            self.use([block], 2000 if i < head else ttl or TTL)
+        stored = self.cache.store(self.tokens, path_kv(LAYOUT, self.path, salt), ttl=ttl, breakpoints=breakpoints)
+        assert stored.tokens == 64 * len(list(takewhile(self.held.__contains__, self.blocks)))
+
+    def load(self):
+        hit = self.cache.load(self.tokens, ttl=(ttl := self.any_ttl()))
+        assert (hit.tokens, hit.miss is None) == (len(self.run) * 64, self.run == self.blocks)
+        for i, block in enumerate(self.run):
+            assert same(
+                hit.kv[:, :, i * 64 : i * 64 + 64], path_kv(LAYOUT, block[1], self.held[block].salt)[:, :, -64:]
+            )
+        self.use(self.run, ttl)
+
+    def touch(self):
+        ttl = self.any_ttl()
+        assert self.cache.touch(self.tokens, ttl=ttl).tokens == len(self.run) * 64
+        self.use(self.run, ttl)
+
+    def evict(self):
+        removed = self.cache.evict(self.tokens).tokens
+        gone = [self.held.pop(block) for block in self.blocks if block in self.held and not self.is_named(block)]
+        assert removed == len(gone) * 64 or any(map(self.is_named, self.blocks))
+
+    def demote(self):
+        self.cache.evict(self.tokens, "dram")
+
+    def clear(self):
+        self.cache.clear() if self.choose.random() < 0.5 else self.client.clear(tenant=self.tenant)
+        self.held = {block: held for block, held in self.held.items() if block[0] != self.tenant}
+        self.names = {name: value for name, value in self.names.items() if name[0] != self.tenant}
+
+    def create_named(self):
+        if self.run == self.blocks:
+            self.use(self.run)
+        self.keep(self.blocks, lambda ttl: self.cache.create_named(self.name, self.tokens, ttl))
+
+    def extend_named(self):
+        blocks, _ = self.names.get((self.tenant, self.name), ([None], 0))
+        self.keep(blocks, lambda ttl: self.client.extend_named(self.name, ttl, tenant=self.tenant))
+
+    def keep(self, blocks, call):
+        ttl = self.choose.choice([30, 90])
+        if all(block in self.held and self.now + ttl - self.held[block].born < MAX_AGE for block in blocks):
+            assert call(ttl).tokens == len(blocks) * 64
+            self.names[self.tenant, self.name] = (blocks, self.now + ttl)
         else:
-            client.close()
-            client = embed(**settings)
+            with pytest.raises(ValueError, match=r"store it|no named cache|max_age"):
+                call(ttl)
+
+    def delete_named(self):
+        with nullcontext() if self.names.pop((self.tenant, self.name), None) else pytest.raises(ValueError):
+            self.client.delete_named(self.name, tenant=self.tenant)
+
+    def wait(self):
+        self.clock.seconds += WAIT
+        if any(until < self.clock.seconds for _, until in self.names.values()):
+            self.server.service.tick()  # Until then, an evict still spares the blocks of a name that has expired.
+
+    def restart(self):
+        self.client.close()
+        self.clock.seconds += WAIT * self.choose.randrange(3)
+        self.server, self.client = self.open_store()
 
 
-@pytest.mark.parametrize("policy", ["lru", "lfu", "fifo"])
+STEPS = {"store": 40, "load": 40, "touch": 12, "evict": 8, "demote": 12, "clear": 2, "wait": 24, "restart": 1}
+STEPS |= {"create_named": 10, "extend_named": 4, "delete_named": 3}
+
+
+@pytest.mark.parametrize(("seed", "policy"), list(enumerate(POLICIES)))
+def test_store_with_room_for_all_agrees_with_a_plain_model(tmp_path, clock, seed, policy):
+    dram, disk = {"ttl": 20, "policy": policy}, {"path": tmp_path, "ttl": TTL, "policy": policy}
+    config = load_config(settings(dram=dram, disk=disk, control={"max_ttl": MAX_TTL, "max_age": MAX_AGE}))
+    choose = random.Random(seed)
+    with ExitStack() as stack:
+
+        def open_store():
+            return (store := Store(config, clock)), stack.enter_context(client_of(store, 20))
+
+        model = Model(open_store, clock, choose)
+        for action in choose.choices(list(STEPS), STEPS.values(), k=400):
+            model.step(action)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
 def test_threads_that_overfill_every_tier_never_get_a_wrong_byte(serve, policy):
     daemon = serve(dram={"capacity": 24 * BLOCK, "policy": policy}, disk={"capacity": "6MiB", "policy": policy})
 
