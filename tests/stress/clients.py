@@ -12,6 +12,7 @@ from tests.stress.prompts import NAMESPACES
 from tests.stress.resources import expect_all_room_returns, expect_no_disk_fault
 from tierstore.cli.scratch import ScratchDaemon
 from tierstore.copy import cpu
+from tierstore.core.policies import POLICIES
 
 
 def _signal_in_mid_copy(slot):
@@ -37,6 +38,8 @@ def _signal_in_mid_copy(slot):
 def run(report, seed, rounds):
     choose = random.Random(seed)
     settings = {"hbm": {"capacity": 0}, "dram": {"capacity": "6MiB"}, "disk": {"capacity": "16MiB"}}
+    for tier in ("dram", "disk"):
+        settings[tier]["policy"] = report.measured[f"{tier} policy"] = choose.choice(list(POLICIES))
     with ScratchDaemon(settings) as daemon:
         with Crowd(daemon.address, 4, seed, report, documents=20, prepare=_signal_in_mid_copy) as crowd:
             crowd.advance()

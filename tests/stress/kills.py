@@ -20,6 +20,7 @@ _COLD_EVERY = 50
 def run(report, seed, rounds):
     choose, samples = random.Random(seed), []
     settings = {"hbm": {"capacity": 0}, "dram": {"capacity": "8MiB"}, "disk": {"capacity": DISK_BYTES}}
+    settings["disk"]["policy"] = "lru"  # So that the clients can tell a loss from an eviction
     with (
         ScratchDaemon(settings) as daemon,
         Crowd(daemon.address, 4, seed, report, documents=200, pause=0.001, disk_bytes=DISK_BYTES) as crowd,

@@ -1,5 +1,6 @@
 """Malformed disk records, config files and traces. Each must be read, or refused with one line that says why."""
 
+import json
 import random
 import re
 import tempfile
@@ -14,7 +15,11 @@ from tests.stress.mutation import mutated
 from tests.stress.prompts import Prompt
 from tierstore import Namespace
 from tierstore.cli import settings
+from tierstore.config import load_config
 from tierstore.keys import ITEM_BYTES
+from tierstore.planning.cost import Hardware
+from tierstore.planning.simulate import simulate
+from tierstore.planning.traces import Trace, read
 from tierstore.tiers import record
 
 _CPU_SECONDS = 5  # Every input here is small, so one that takes longer has found a loop or a blow-up.
@@ -30,6 +35,16 @@ _AMOUNTS = ["never", "1 hr.", "1e999", "1e999s", "9" * 400 + "GiB", "9" * 400 + 
 _PLACES = ["~nobody-has-this-name/x", "unix:", "unix:\\u0000", "[::]:0", ":1", "/dev/null/x", "/" + "x/" * 3000]
 _OTHER_TEXT = ["", " ", "\\u0000", "\\n", "x" * 5000, "1 " * 5000, " " * 20_000 + "x", "1" * 20_000 + "x!"]
 _VALUES = [*_NUMBERS, *_OTHER_TYPES, *(f'"{text}"' for text in (*_AMOUNTS, *_PLACES, *_OTHER_TEXT))]
+
+_TRACES = {
+    ".jsonl": '{"timestamp":0,"input_length":1100,"hash_ids":[1,2,3],"block_size":512,"block_bytes":4096}\n'
+    '{"timestamp":5000,"input_length":1600,"hash_ids":[1,2,4,5],"block_bytes":4096}\n',
+    ".json": '{"block_size":64,"hash_id_scope":"local","requests":[{"t":0.5,"model":"m","in":130,"hash_ids":[1,2]},'
+    '{"t":1,"type":"subagent","requests":[{"t":0,"in":64,"hash_ids":[1]}]}]}',
+}
+_JSON_VALUES = [*_NUMBERS, *_OTHER_TYPES, "null", "NaN", "1", "1e-300", "1e11", "-1e308", "1e308", '"1"', '"\\ud800"']
+_JSON_VALUES += [str((1 << bits) + step) for bits in (20, 30, 32, 40, 63, 64) for step in (-1, 0)]
+_SIMULATED = load_config({"hbm": {"capacity": "1GiB"}, "dram": {"capacity": "4GiB"}, "disk": {"capacity": "64GiB"}})
 
 
 def _record(choose, _):
@@ -65,22 +80,39 @@ def _config(choose, directory):
         raise
 
 
-_READERS = {"records": _record, "configs": _config}
+def _trace(choose, directory):
+    """Either format, with other values or other bytes. What is read must also replay."""
+    suffix, text = choose.choice(list(_TRACES.items()))
+    if choose.random() < 0.7:
+        value = choose.choice(list(re.finditer(r'(?<=:)(\[[\d,]*]|"\w*"|[\d.]+)|\d+', text)))
+        data = (text[: value.start()] + choose.choice(_JSON_VALUES) + text[value.end() :]).encode()
+    else:
+        data = mutated(text.encode(), choose, [b"\n", b"[", b"]", b"{", b"}", b",", b'"', b"\xff", b"\0"])
+    (file := directory / f"t{suffix}").write_bytes(data)
+    trace = Trace(read([file]), choose.choice([None, 1, 128 << 10]))
+    try:
+        json.dumps(simulate(trace, _SIMULATED, Hardware(1e4, 1 << 40, 1 << 34, 1 << 31, 1.4)), allow_nan=False)
+    except ValueError as error:
+        raise AssertionError(f"a trace was read, but its replay failed: {error}") from None
+
+
+_READERS = {"records": _record, "configs": _config, "traces": _trace}
 
 
 def run(report, seed, rounds):
     warnings.simplefilter("error")  # A warning is a second line.
     with tempfile.TemporaryDirectory() as directory:
-        for name, read in _READERS.items():
+        for name, attempt in _READERS.items():
             for number in range(rounds):
                 began = time.thread_time()
                 try:
-                    read(random.Random(f"{seed} {number}"), Path(directory))
+                    attempt(random.Random(f"{seed} {number}"), Path(directory))
                     report.tried[f"{name} read"] += 1
                 except ValueError:
                     report.tried[f"{name} refused"] += 1
                 except Exception as error:
                     place = traceback.extract_tb(error.__traceback__)[-1]
                     report.found.append(f"{name}: {error!r:.150} at {Path(place.filename).name}:{place.lineno}")
-                report.expect(time.thread_time() - began < _CPU_SECONDS, f"{name}: input {number} was slow")
+                slow = time.thread_time() - began > _CPU_SECONDS and report.tried[f"{name} read"] > 1  # Not compiling
+                report.expect(not slow, f"{name}: input {number} was slow")
             report.expect_tried(f"{name} read", f"{name} refused")

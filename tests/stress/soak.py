@@ -20,6 +20,7 @@ def run(report, seed, minutes):
     document_bytes = _BLOCKS_A_DOCUMENT * sum(namespace.block_bytes for namespace in NAMESPACES)
     documents = -(-10 * (DRAM_BYTES + DISK_BYTES) // document_bytes)
     settings = {"hbm": {"capacity": 0}, "dram": {"capacity": DRAM_BYTES}, "disk": {"capacity": DISK_BYTES}}
+    settings["disk"]["write_budget"] = "300GB"  # About half of what the clients would write in a day
     samples, files = {"the daemon's": [], "the clients'": []}, []
     with forking.cold(), ScratchDaemon(settings) as daemon:
         with Crowd(daemon.address, CLIENTS, seed, report, documents=documents, pause=0.4) as crowd:
@@ -41,6 +42,7 @@ def run(report, seed, minutes):
     report.tried.update(
         {f"blocks evicted from {name}": tier["evicted_blocks"] for name, tier in stats["tiers"].items()}
     )
+    report.tried["tokens that did not reach the disk"] = stats["dropped_tokens"]
     report.measured["cores used"] = f"{cpu / minutes / 60:.2f}"
     report.measured["files at most"] = f"{max(files)[0] / MIB:.1f} MiB of {DISK_BYTES // MIB}, {files[-1][1]} names"
     report.expect(max(files)[0] <= DISK_BYTES, "the files went over the capacity")
