@@ -14,8 +14,7 @@ import numpy as np
 from tests.stress.mutation import mutated
 from tests.stress.prompts import Prompt
 from tierstore import Namespace
-from tierstore.cli import settings
-from tierstore.config import load_config
+from tierstore.config import load_config, plain
 from tierstore.keys import ITEM_BYTES
 from tierstore.planning.cost import Hardware
 from tierstore.planning.simulate import simulate
@@ -74,7 +73,7 @@ def _config(choose, directory):
         data = mutated(text.encode(), choose, [b"\n", b"[", b"]", b"=", b'"', b".", b"\xff", b"\0", b'\n"a\\nb" = 1\n'])
     (file := directory / "t.toml").write_bytes(data)
     try:
-        settings.check(file)
+        json.dumps(plain(load_config(file)), allow_nan=False)
     except ValueError as error:
         assert str(file) in str(error), f"the message names no file: {error}"
         raise
