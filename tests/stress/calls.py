@@ -175,7 +175,7 @@ def run(report, seed, rounds):
         before = usage(daemon.processes()[:1])
         ways = [("on the arena socket", _on_arena_socket, arena_socket), ("over gRPC", _over_grpc, channel)]
         ways.append(("as a tenant", _as_tenant, channel))
-        for number in range(rounds):
+        for number in report.rounds(rounds):
             way, call, target = ways[number % len(ways)]
             try:
                 report.tried[f"calls {way}, {call(target, random.Random(f'{seed} {number}'))}"] += 1

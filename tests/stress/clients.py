@@ -44,7 +44,7 @@ def run(report, seed, rounds):
         with Crowd(daemon.address, 4, seed, report, documents=20, prepare=_signal_in_mid_copy) as crowd:
             crowd.advance()
             crowd.wait_for_checks()
-            for _ in range(rounds):
+            for _ in report.rounds(rounds):
                 (_kill if choose.random() < 0.4 else _stop)(daemon, crowd, choose.randrange(4), choose, report)
         expect_all_room_returns(daemon, report)
         expect_no_disk_fault(daemon, report)

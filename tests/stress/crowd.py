@@ -138,8 +138,10 @@ class _Member:
             self._slot["doing"] = 0
         self._slot["calls"] += 1
         self._slot["calls that missed in an outage"] += failed
-        time.sleep(0.05 if failed else self._crowd.pause * self._choose.uniform(0, 2))
         assert not (failed and run % 2 and run == self._crowd.run), f"a {action} failed while the daemon was up"
+        time.sleep(self._crowd.pause * self._choose.uniform(0, 2))
+        for _ in range(25 * failed):  # A few calls in each outage are enough.
+            time.sleep(0 if self._crowd.run % 2 else 0.02)
 
     def _any_prompt(self):
         """A few documents are popular, and prompts on one document share a prefix."""

@@ -33,7 +33,7 @@ def run(report, seed, rounds):
         daemon.stop()
         shutil.copytree(daemon.disk, kept, dirs_exist_ok=True)
         places = _places(Path(kept, "blocks.mdb").read_bytes())
-        for number in range(rounds):
+        for number in report.rounds(rounds):
             shutil.rmtree(daemon.disk)
             shutil.copytree(kept, daemon.disk)
             daemon.log.write_text("")

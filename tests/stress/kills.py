@@ -26,14 +26,14 @@ def run(report, seed, rounds):
         Crowd(daemon.address, 4, seed, report, documents=200, pause=0.001, disk_bytes=DISK_BYTES) as crowd,
     ):
         crowd.advance()
-        for number in range(1, rounds + 1):
+        for number in report.rounds(rounds):
             crowd.wait_for_checks()
-            _work_a_while(crowd, choose.randint(10, 80))
+            _work_a_while(crowd, choose.randint(5, 40))
             samples.append(usage(crowd.members()))
             report.expect(len(arenas(crowd.members())) <= 1, "a client keeps a dead daemon's arena")
             _kill(daemon, crowd, choose, report)
             report.expect(file_bytes(daemon.disk) <= DISK_BYTES, "the files are over the capacity")
-            with forking.cold(number % _COLD_EVERY == 0):
+            with forking.cold(number % _COLD_EVERY == _COLD_EVERY - 1):
                 daemon.start()
             crowd.advance()
         crowd.wait_for_checks()

@@ -102,7 +102,7 @@ def run(report, seed, rounds):
     warnings.simplefilter("error")  # A warning is a second line.
     with tempfile.TemporaryDirectory() as directory:
         for name, attempt in _READERS.items():
-            for number in range(rounds):
+            for number in report.rounds(rounds):
                 began = time.thread_time()
                 try:
                     attempt(random.Random(f"{seed} {number}"), Path(directory))

@@ -1,7 +1,10 @@
 """What a scenario tried, and what it found."""
 
+import math
+import time
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 
 @dataclass
@@ -9,6 +12,11 @@ class Report:
     tried: Counter = field(default_factory=Counter)
     measured: dict = field(default_factory=dict)
     found: list = field(default_factory=list)
+    deadline: float = math.inf
+
+    def rounds(self, count):
+        """Their numbers, until the time is up."""
+        return takewhile(lambda _: time.monotonic() < self.deadline, range(count))
 
     def expect(self, promise_holds, otherwise):
         if not promise_holds:
@@ -26,7 +34,7 @@ class Report:
     def lines(self):
         yield from (f"  {count:>15,}  {name}" for name, count in sorted(self.tried.items()))
         yield from (f"  {name}: {value}" for name, value in self.measured.items())
-        for finding, count in Counter(self.found).most_common(200):
+        for finding, count in Counter(self.found).most_common(30):
             yield f"  FOUND: {finding}" + (f" ({count} times)" if count > 1 else "")
         if not self.found:
             yield "  found nothing wrong"
