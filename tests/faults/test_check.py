@@ -46,11 +46,12 @@ def test_sound_store_passes_and_is_left_as_it_was(store, tmp_path):
     assert files(store) == before
 
 
-def test_flipped_byte_fails_and_is_counted(store):
+def test_flipped_byte_fails_and_is_counted(store, monkeypatch):
+    monkeypatch.setenv("TIERSTORE_DISK_PATH", str(store))
     data = bytearray((store / "blocks.mdb").read_bytes())
     data[data.index(KV[0, 0, 5 * 64].view(torch.uint8).numpy().tobytes())] ^= 1
     (store / "blocks.mdb").write_bytes(data)
-    done = check(store)
+    done = check()
     assert (done.returncode, done.stderr) == (1, "")
     assert "is damaged" in done.stdout and "15 of 16" in done.stdout
 

@@ -1,11 +1,12 @@
 """`tierstore check`."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from tierstore.cli.options import ConfigFile, Json, read_config, report
 
 if TYPE_CHECKING:
     from tierstore.tiers.disk.audit import Audit
@@ -16,17 +17,14 @@ app = typer.Typer(rich_markup_mode=None)
 @app.command()
 def check(
     directory: Annotated[Path | None, typer.Argument(help="The disk tier. By default the config's disk.path.")] = None,
-    config: Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A TOML config file.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    config: ConfigFile = None,
+    as_json: Json = False,
 ) -> None:
     """Verify every record of a stopped daemon's disk tier. It changes nothing, and fails if it finds damage."""
-    if directory and config:
-        raise ValueError("give a directory or --config, not both")
     from tierstore.cli.terminal import progress
-    from tierstore.config import load_config
     from tierstore.tiers.disk.audit import audit
 
-    path = directory.expanduser() if directory else load_config(config).disk.path
+    path = directory.expanduser() if directory else read_config(config).disk.path
     with progress() as bar:
         task = bar.add_task("records", total=None)
 
@@ -35,10 +33,7 @@ def check(
             bar.update(task, completed=done, total=so_far.records, refresh=True)
 
         result = audit(path, advance)
-    if as_json:
-        print(json.dumps({"path": str(path), "ok": result.ok, **asdict(result)}, indent=2))
-    else:
-        _show(path, result)
+    report({"path": str(path), "ok": result.ok, **asdict(result)}, as_json, lambda _: _show(path, result))
     if not result.ok:
         raise typer.Exit(1)
 
