@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import signal
 import threading
 import time
@@ -18,6 +19,12 @@ from tests.stress import resources
 
 def arenas(pid=None):
     return resources.arenas([psutil.Process(pid)])
+
+
+def freeze(daemon):
+    """Return when every thread has stopped. Until then, one may still answer."""
+    daemon.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, daemon.process.pid, os.WSTOPPED)
 
 
 def test_no_daemon_is_unavailable_unless_optional(serve):
@@ -40,7 +47,7 @@ def test_outage_gives_counted_misses_and_one_log_line_and_then_hits_resume(serve
         cache = client.cache("m", LAYOUT)
         cache.store(tokens, kv)
         client.flush()
-        daemon.stop(outage) if outage == signal.SIGKILL else daemon.process.send_signal(outage)
+        daemon.stop(outage) if outage == signal.SIGKILL else freeze(daemon)
         results = [
             cache.lookup(tokens),
             cache.load(tokens, out=kv.clone()),
@@ -75,8 +82,7 @@ def test_every_call_to_a_stopped_daemon_ends_after_one_timeout(serve, transport)
             partial(cache.create_named, "name", tokens, 60),
             partial(tierstore.connect, daemon.address, timeout=timeout, transport=transport),
         ]
-        daemon.process.send_signal(signal.SIGSTOP)
-        eventually(lambda: daemon.processes()[0].status() == psutil.STATUS_STOPPED)
+        freeze(daemon)
         with ThreadPoolExecutor(len(misses) + len(errors)) as threads:
             began = time.monotonic()
             missed, failed = ([threads.submit(call) for call in calls] for calls in (misses, errors))
