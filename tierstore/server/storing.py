@@ -42,7 +42,7 @@ class Storing:
                 length = min(length, self._fit + start * ledger.has_disk)
             self._end = ledger.storable(length, namespace.block_tokens)
             self._prompt = prefix.prompt(ledger, create=self._end > 0)
-            ledger.use(self._prompt, length, storing=True)
+            ledger.use(self._prompt, length, storing=True, start=start)
             self._holds = ledger.hold(ledger.rows(self._prompt, 0, length))
             if wait_seconds is None:
                 self._end = ledger.offer(self._prompt, start, self._end)
