@@ -23,7 +23,7 @@ class Heap:
         self._rows, self.position, self.rank = (grown(c, size) for c in (self._rows, self.position, self.rank))
 
     def has(self, rows: Rows) -> Mask:
-        return self.position[rows] != 0
+        return self.position[rows].astype(np.bool_)
 
     def members(self) -> Rows:
         return self._rows[1 : self.count + 1].astype(np.int64)

@@ -123,11 +123,12 @@ class Tier:
     def ranks(self, rows: Rows) -> NDArray[np.int64]:
         ranks = self.policy.rank(self.index.used[rows], self.index.uses[rows])
         if self.claims:
-            ranks += (self.claims.counts[rows] > 0) * CLAIMED
+            np.add(ranks, CLAIMED, out=ranks, where=self.claims.counts[rows].astype(np.bool_))
         return np.where(self.pinned(rows), _LAST_TO_GO, ranks) if self.index.has_terms else ranks
 
     def rank(self, rows: Rows) -> None:
-        self.heap.put(rows, self.ranks(rows))
+        if len(rows):
+            self.heap.put(rows, self.ranks(rows))
 
     def claim(self, prompt: Prompt, thread: Thread, rows: Rows, time: int) -> None:
         """As `Claims.renew`. An engine's ranks each store their shard of a prompt under the same keys."""

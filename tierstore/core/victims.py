@@ -20,6 +20,8 @@ def victims(tier: Tier, size: int, tenant: str | None = None, spare: NDArray[np.
     """
     if size <= 0:
         return NO_ROWS
+    if tier.claims and tenant is None and _all_claimed(tier):  # The usual case, which needs no first look
+        tier.release(-(-size * tier.heap.count // tier.used_bytes), [])
     rows = _lowest(tier, size, tenant, spare)
     for _ in range(_MOST_ROUNDS if tier.claims and tenant is None else 0):
         claimed = int(np.count_nonzero(tier.heap.rank[rows] >= CLAIMED))
@@ -32,10 +34,16 @@ def victims(tier: Tier, size: int, tenant: str | None = None, spare: NDArray[np.
 def weigh(tier: Tier, threads: list[Thread], count: int, size: int) -> int:
     """Cut claims to make room for `count` blocks that threads offer, theirs among them. Return how deep theirs go."""
     assert tier.claims
-    rows = _lowest(tier, missing := count * size - tier.space.free, None, None)
-    missing -= int(tier.sizes(rows[tier.heap.rank[rows] < CLAIMED]).sum())
+    missing = count * size - tier.space.free
+    if not _all_claimed(tier):
+        rows = _lowest(tier, missing, None, None)
+        missing -= int(tier.sizes(rows[tier.heap.rank[rows] < CLAIMED]).sum())
     tier.release(-(-missing // size), threads)
     return max(map(tier.claims.length, threads))
+
+
+def _all_claimed(tier: Tier) -> bool:
+    return tier.used_bytes > 0 and bool(tier.heap.rank[tier.heap.first()] >= CLAIMED)
 
 
 def _lowest(tier: Tier, size: int, tenant: str | None, spare: NDArray[np.int64] | None) -> Rows:

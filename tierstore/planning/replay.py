@@ -162,7 +162,8 @@ class _Replay:
                 hold.release()
             if len(places) == len(blocks) or not written:
                 break
-        self._write()
+        if ledger.backlog.count:
+            self._write()
         return added
 
     def _write(self) -> bool:
