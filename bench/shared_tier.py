@@ -22,7 +22,7 @@ from tierstore.cli.measuring import settle
 from tierstore.cli.scratch import ScratchDaemon
 from tierstore.cli.terminal import print_table
 
-RUNS = 7
+RUNS = 5
 PLAIN_VALUE_BYTES = (256 << 10, 1 << 20, 8 << 20)  # The plain client gets the best of these, pipelined or not.
 
 
