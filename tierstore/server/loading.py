@@ -71,10 +71,11 @@ class Loading:
         while self._at < self._end and (fetched := self._fetch()):
             lease = self._lease = fetched.lease
             with state.lock:
-                if len(lease.rows):
-                    extents = lease.tier.space.extents(lease.tier.where[lease.rows], self._size)
-                    return Batch(self._at, len(lease.rows), extents, hbm=lease.tier.name == "hbm")
-                if not fetched.no_room or state.closing or time.monotonic() > deadline:
+                # A block that was removed since its lease began has no place, and its old one may be another's.
+                if count := leading(lease.intact()):
+                    extents = lease.tier.space.extents(lease.tier.where[lease.rows[:count]], self._size)
+                    return Batch(self._at, count, extents, hbm=lease.tier.name == "hbm")
+                if len(lease.rows) or not fetched.no_room or state.closing or time.monotonic() > deadline:
                     break
                 # Blocks that have reached the disk since the load began need not be kept in DRAM.
                 state.changed.wait(0.02)

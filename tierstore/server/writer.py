@@ -83,14 +83,17 @@ class Writer:
             except Full:
                 with self._state.lock:
                     tier.capacity = tier.used_bytes - tier.used_bytes // 32
-                if self._disk.has_not_filled():
+                if self._disk.file_bytes() < self._budget:  # So it has met a limit that is not its own
                     with self._state.lock:
                         self._state.disk_failed("write to", Full("its file system is full, so it holds less"))
                 if not tries_left:
                     raise
             else:
+                # Pages that a read kept from reuse can fail a write to a file that holds little.
+                least = budget(self._disk.file_bytes()) * 3 // 4
                 with self._state.lock:
-                    tier.capacity = min(self._budget, tier.capacity + self._budget // 1024 * bool(len(sizes)))
+                    tier.capacity += self._budget // 1024 * bool(len(sizes))
+                    tier.capacity = min(self._budget, max(least, tier.capacity))
                 return
 
     def _try_write(self, lease: Lease, sizes: np.ndarray, *, touch: bool) -> None:

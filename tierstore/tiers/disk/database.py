@@ -3,7 +3,6 @@
 import itertools
 import json
 import mmap
-import os
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -41,7 +40,7 @@ class Database:
     """A record is found by its row in the daemon's index, and the catalog is a saved copy of those rows."""
 
     def __init__(self, file: Path, capacity: int, *, writable: bool) -> None:
-        self._path = bytes(file.resolve())
+        self._file, self._path = file, bytes(file.resolve())
         size = file.stat().st_size if file.exists() else 0
         self._env = lmdb.open(
             str(file),
@@ -163,7 +162,7 @@ class Database:
         pages, damaged, namespaces = list[int](), [], {}
         with self._env.begin(buffers=True) as txn:
             count = txn.stat(self._catalog)["entries"]
-            if (share := count * _TABLE_BYTES / os.path.getsize(self._path)) > 1:
+            if (share := count * _TABLE_BYTES / self._file.stat().st_size) > 1:
                 raise Damaged("its catalog is larger than its file")
             if share > _DENSE_CATALOG:
                 self._advise(mmap.MADV_HUGEPAGE)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tierstore import host
 from tierstore.tiers.disk.directory import Directory
-from tierstore.tiers.disk.format import Block, Catalog, Change, Damaged, DiskError, budget
+from tierstore.tiers.disk.format import Block, Catalog, Change, Damaged, DiskError
 from tierstore.tiers.disk.process import Process
 
 log = logging.getLogger("tierstore")
@@ -58,11 +58,10 @@ class Disk:
             return "LMDB keeps crashing on its file"
         return "LMDB has lost a record" if self.lost_record else self._reader.refusal or self._writer.refusal
 
-    def has_not_filled(self) -> bool:
-        """Whether the file is short of its capacity, so that a write which finds no room has met another limit."""
+    def file_bytes(self) -> int:
         with suppress(OSError):
-            return self.directory.data.stat().st_size < budget(self.capacity)
-        return False
+            return self.directory.data.stat().st_size
+        return 0
 
     def start_afresh(self, reason: str) -> Catalog:
         """Replace a store that is damaged or gone with an empty one."""
