@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 
+import lmdb
 import pytest
 import torch
 
@@ -188,3 +189,20 @@ def test_file_stays_within_capacity_through_churn_and_restarts(serve):
                 assert client.flush().dropped == 0
                 assert sum(path.stat().st_size for path in daemon.disk.iterdir() if path.is_file()) <= capacity
             assert client.stats()["tiers"]["disk"]["used_bytes"] > 0.6 * capacity
+
+
+def test_write_that_fails_just_after_a_clear_does_not_leave_the_tier_small(embed, tmp_path):
+    client = embed(disk={"capacity": "16MiB"})
+    cache, prompts = client.cache("m", LAYOUT), [prompt(seed, 1024) for seed in range(20)]
+    for each in prompts:
+        cache.store(*each)
+        client.flush()
+    with lmdb.open(str(tmp_path / "disk/blocks.mdb"), subdir=False, readonly=True, lib_version=0) as file, file.begin():
+        cache.clear()  # As under a slow read, the pages that this frees cannot be used yet.
+        for each in prompts[:4]:
+            cache.store(*each)
+        assert client.flush().dropped
+    for each in prompts[4:13]:
+        cache.store(*each)
+        client.flush()
+    assert client.stats()["tiers"]["disk"]["tokens"] >= 8 * 1024

@@ -12,7 +12,7 @@ from tests.conftest import settings
 from tests.data import BLOCK, LAYOUT, eventually, leased, load_exact, prompt
 from tierstore.config import load_config
 from tierstore.keys import block_keys
-from tierstore.server import arena_socket, rpc
+from tierstore.server import arena_socket, loading, rpc
 from tierstore.server.daemon import Daemon
 from tierstore.wire import frames
 from tierstore.wire import tierstore_pb2 as pb
@@ -137,3 +137,20 @@ def test_streams_that_stall_give_back_their_leases_and_room(impatient):
     finally:
         messages.put(None)
     eventually(lambda: cache.store(*prompt(3, len(tokens))).tokens == len(tokens))
+
+
+def test_load_is_never_sent_to_a_place_that_its_block_has_left(impatient, monkeypatch):
+    """The place may by then be another block's, of another size, and the client would copy from past its end."""
+    address, client, cache, tokens, _ = impatient
+    fetch = loading.fetch
+
+    def fetch_and_lose(*arguments):
+        fetched = fetch(*arguments)
+        cache.blocks.evict(block_keys(cache.blocks.namespace, tokens[:192]), start=2)
+        return fetched
+
+    monkeypatch.setattr(loading, "fetch", fetch_and_lose)
+    with dial(address) as peer:
+        assert ask(peer, load={"prefix": prefix_of(cache, tokens[:256])}).lease.count == 2
+        assert ask(peer, next={}).result.tokens == 128
+    assert leased(client) == 0
