@@ -10,7 +10,7 @@ import psutil
 import tierstore
 from tests.stress import forking
 from tests.stress.crowd import Crowd
-from tests.stress.resources import MIB, arenas, check, expect_no_disk_fault, file_bytes, usage
+from tests.stress.resources import MIB, arenas, check, expect_flat, expect_no_disk_fault, file_bytes, usage
 from tierstore.cli.scratch import ScratchDaemon
 
 DISK_BYTES = 64 * MIB
@@ -45,10 +45,7 @@ def run(report, seed, rounds):
         lines = daemon.log.read_text().splitlines()
         report.found += [f"the daemon logged: {line}" for line in lines if "died with status -9" not in line]
     report.expect_tried("kills with blocks on their way to disk", "flushed blocks checked after a kill")
-    early, late = samples[len(samples) // 4], samples[-1]
-    for name, slack in {"MiB": 32, "descriptors": 16, "threads": 16}.items():
-        report.measured[f"clients' {name}, early and late"] = f"{early[name]:.0f}, {late[name]:.0f}"
-        report.expect(late[name] <= early[name] + slack, f"the clients' {name} grew with the restarts")
+    expect_flat(report, "the clients'", samples)
 
 
 def _work_a_while(crowd, calls):

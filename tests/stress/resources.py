@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import tierstore
 from tests.stress.crowd import wait_until
@@ -21,6 +22,15 @@ def usage(processes):
         "descriptors": sum(process.num_fds() for process in processes),
         "threads": sum(process.num_threads() for process in processes),
     }
+
+
+def expect_flat(report, whose, samples):
+    """The first quarter is for filling up. The last may be over the second by 5% and 16, which is the noise."""
+    quarter = len(samples) // 4
+    for name in samples[0] if quarter else ():
+        levels = [median(each[name] for each in samples[i * quarter :][:quarter]) for i in range(4)]
+        report.measured[f"{whose} {name}, by quarter"] = ", ".join(f"{level:.0f}" for level in levels)
+        report.expect(levels[3] <= 1.05 * levels[1] + 16, f"{whose} {name} grew")
 
 
 def arenas(processes):

@@ -1,19 +1,25 @@
 """32 clients for a long time, on prompts that are ten times what the tiers hold."""
 
 import time
-from statistics import median
 
 from tests.stress import forking
 from tests.stress.crowd import Crowd
 from tests.stress.prompts import NAMESPACES
-from tests.stress.resources import MIB, check, expect_all_room_returns, expect_no_disk_fault, file_bytes, usage
+from tests.stress.resources import (
+    MIB,
+    check,
+    expect_all_room_returns,
+    expect_flat,
+    expect_no_disk_fault,
+    file_bytes,
+    usage,
+)
 from tierstore.cli.scratch import ScratchDaemon
 
 CLIENTS = 32
 DRAM_BYTES, DISK_BYTES = 32 * MIB, 96 * MIB
 _BLOCKS_A_DOCUMENT = 17  # Three that all of its prompts share, then two ways at each of three more
 _SAMPLES = 120
-_SLACK = {"MiB": (0.05, 16), "descriptors": (0.05, 16), "threads": (0.05, 16)}  # A share, and a number
 
 
 def run(report, seed, minutes):
@@ -48,13 +54,4 @@ def run(report, seed, minutes):
     report.expect(max(files)[0] <= DISK_BYTES, "the files went over the capacity")
     report.expect(files[-1][1] <= 2 * CLIENTS + 8, "there are more files than a mark and a name for each client")
     for whose, series in samples.items():
-        _expect_flat(report, whose, series)
-
-
-def _expect_flat(report, whose, series):
-    """The first quarter is for filling the tiers. The last must be no higher than the second."""
-    quarter = len(series) // 4
-    for name, (share, number) in _SLACK.items():
-        levels = [median(each[name] for each in series[at : at + quarter]) for at in range(0, len(series), quarter)]
-        report.measured[f"{whose} {name}, by quarter"] = ", ".join(f"{level:.0f}" for level in levels)
-        report.expect(levels[-1] <= levels[1] * (1 + share) + number, f"{whose} {name} grew")
+        expect_flat(report, whose, series)
