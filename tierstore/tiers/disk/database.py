@@ -84,16 +84,15 @@ class Database:
         out[: len(record)] = record
         return out[: len(record)]
 
-    def read_many(self, rows: list[int], most: int, take: Callable[[int], Bytes]) -> list[Bytes]:
+    def read_many(self, rows: list[int], most: int, take: Callable[[int], Bytes]) -> Iterator[Bytes]:
         """As much as there is of each record, up to `most` bytes, in memory from `take`. Its checksum is the judge."""
         with self._env.begin(buffers=True) as txn:  # No page is reused while this lasts.
             places = [self._places_of(txn, row, most) for row in rows]
-            records = self._direct.read(places, take)
-            for i, (row, own, record) in enumerate(zip(rows, places, records, strict=True)):
+            for row, own, record in zip(rows, places, self._direct.read(places, take), strict=True):
                 if len(record) == len(own) * PIECE_BYTES:  # The rest, if any, is in the tree's own pages.
                     rest = self._each_piece(txn, row, len(own), most - len(record))
-                    records[i] = np.frombuffer(b"".join([record.data, *rest]), np.uint8)
-        return records
+                    record = np.frombuffer(b"".join([record.data, *rest]), np.uint8)
+                yield record
 
     def _places_of(self, txn: Any, row: int, most: int) -> list[Place]:
         key = _ROW.pack(row)

@@ -9,7 +9,7 @@ import itertools
 import mmap
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +50,7 @@ class DirectFile:
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def read(self, records: list[list[Place]], take: Callable[[int], Bytes]) -> list[Bytes]:
+    def read(self, records: list[list[Place]], take: Callable[[int], Bytes]) -> Iterator[Bytes]:
         """Each record's values end to end, in memory from `take`. Neighbours in the file are read together."""
         reads, starts, end = list[list[int]](), [], 0  # A read's offset in the file, its start in memory, its size
         for page, length in itertools.chain.from_iterable(records):
@@ -65,12 +65,11 @@ class DirectFile:
         for offset, start, size in reads:
             got = os.preadv(self._descriptor, [room[start : start + size].data], offset)
             room[start + got : start + size] = 0
-        joined, address, sources = [], room.ctypes.data, iter(starts)
-        for places in records:  # Close the gaps that the pages' headers leave.
+        address, sources = room.ctypes.data, iter(starts)
+        for places in records:  # Close the gaps that page headers leave, just before each is used and so cached.
             start = end = next(sources) if places else 0
             for number, (_, length) in enumerate(places):
                 if number:
                     ctypes.memmove(address + end, address + next(sources), length)
                 end += length
-            joined.append(room[start:end])
-        return joined
+            yield room[start:end]
