@@ -61,10 +61,11 @@ class Valkey:
         try:
             from valkey.exceptions import OutOfMemoryError
 
-            from tierstore.tiers.valkey_client import open_client
+            from tierstore.tiers.valkey_client import memory, open_client
         except ImportError:
             raise ValueError("shared.url needs the Valkey client: pip install 'tierstore[valkey]'") from None
         self._connect, self._full = partial(open_client, url, timeout), OutOfMemoryError
+        self._memory = memory
         self._client: Any = None
         self._connecting = threading.Lock()
         self._rest_until, self._failing = 0.0, False
@@ -75,7 +76,11 @@ class Valkey:
         return time.monotonic() < self._rest_until
 
     def run(self, commands: Sequence[Command]) -> list[Any]:
-        """Send commands together, each to its key's shard. One that Valkey refuses gives an exception as its reply."""
+        """Send commands together, each to its key's shard. One that Valkey refuses gives an exception as its reply.
+
+        A large reply is good only until the same thread's next call.
+        """
+        self._memory.reuse()
         if self.resting:
             raise SharedError("it failed a moment ago")
         try:

@@ -3,6 +3,7 @@
 The client's own parsers copy each value twice more, under the GIL, which costs half as much again as decoding it.
 """
 
+import threading
 from functools import partial
 from typing import Any
 
@@ -13,13 +14,32 @@ from valkey._parsers.socket import SocketBuffer
 from valkey.cluster import ClusterParser
 
 _LARGE_BYTES = 1 << 16
+_REUSED_BYTES = 24 << 20
+
+
+class _Memory(threading.local):
+    """A thread's large values, in memory that is used again: fresh pages cost as much as receiving into them."""
+
+    def __init__(self) -> None:
+        self._bytes, self._used = np.empty(_REUSED_BYTES, np.uint8), 0
+
+    def take(self, size: int) -> memoryview:
+        start, self._used = self._used, self._used + size
+        return (self._bytes[start : self._used] if self._used <= _REUSED_BYTES else np.empty(size, np.uint8)).data
+
+    def reuse(self) -> None:
+        """The values that this thread has received are no longer needed."""
+        self._used = 0
+
+
+memory = _Memory()
 
 
 class _Buffer(SocketBuffer):
     def read(self, length: int) -> Any:
         if length < _LARGE_BYTES:
             return super().read(length)
-        value = np.empty(length + len(b"\r\n"), np.uint8).data
+        value = memory.take(length + len(b"\r\n"))
         rest = value[self._buffer.readinto(value) :]
         while rest:
             if not (count := self._sock.recv_into(rest)):
