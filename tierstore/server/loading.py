@@ -18,7 +18,7 @@ from tierstore.tiers.disk.tier import READERS
 from tierstore.wire import tierstore_pb2 as pb
 
 # In one read, unless a block is larger. Each costs about a millisecond of CPU, but only whole ones overlap.
-_READ_BYTES = {DISK: 16 << 20, SHARED: 4 << 20}
+_READ_BYTES = 16 << 20
 _LEAST_READ_BYTES = 2 << 20
 _READ_BLOCKS = 256
 
@@ -122,10 +122,10 @@ class Loading:
     def _batch_blocks(self, source: int) -> int:
         if source == HBM:  # It is copied in less time than a few more leases would take.
             return len(self._sources)
-        if source not in _READ_BYTES:
+        if source not in self._reads:
             return max(1, BATCH_BYTES // self._size)
         share = max(_LEAST_READ_BYTES, len(self._sources) * self._size // (2 * READERS))
-        return max(1, min(min(share, _READ_BYTES[source]) // self._size, _READ_BLOCKS, self._room // READERS))
+        return max(1, min(min(share, _READ_BYTES) // self._size, _READ_BLOCKS, self._room // READERS))
 
     def _from_memory(self, count: int) -> Fetched:
         if self._sources[self._at - self._start] == HBM:
