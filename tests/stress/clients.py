@@ -38,6 +38,7 @@ def _signal_in_mid_copy(slot):
 def run(report, seed, rounds):
     choose = random.Random(seed)
     settings = {"hbm": {"capacity": 0}, "dram": {"capacity": "6MiB"}, "disk": {"capacity": "16MiB"}}
+    settings["control"] = {"named_quota": "2MiB"}  # The default dips for a moment when a write finds no room.
     for tier in ("dram", "disk"):
         settings[tier]["policy"] = report.measured[f"{tier} policy"] = choose.choice(list(POLICIES))
     with ScratchDaemon(settings) as daemon:
