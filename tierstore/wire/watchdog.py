@@ -1,6 +1,7 @@
 """Ends a stream that stalls."""
 
 import threading
+import time
 from typing import Any
 
 
@@ -9,24 +10,25 @@ class Watchdog:
 
     def __init__(self, timeout: float, *, cancel_at_end: bool = False) -> None:
         self._timeout, self._cancel_at_end = timeout, cancel_at_end
-        self._progress, self._ended = threading.Event(), False
+        self._ended = threading.Event()
+        self.progress()
 
     def watch(self, call: Any) -> Any:
         threading.Thread(target=self._run, args=(call,), name="tierstore-watchdog", daemon=True).start()
         return call
 
     def progress(self) -> None:
-        self._progress.set()
+        """It wakes no thread, because it is called for every chunk."""
+        self._deadline = time.monotonic() + self._timeout
 
     def _run(self, call: Any) -> None:
-        while not self._ended and self._progress.wait(self._timeout):
-            self._progress.clear()
-        if self._cancel_at_end or not self._ended:
+        while (left := self._deadline - time.monotonic()) > 0 and not self._ended.wait(left):
+            pass
+        if self._cancel_at_end or not self._ended.is_set():
             call.cancel()
 
     def __enter__(self) -> "Watchdog":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._ended = True
-        self.progress()
+        self._ended.set()
