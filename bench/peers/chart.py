@@ -10,7 +10,7 @@ _PANELS = {
     "DRAM load": "Load from DRAM, GB/s",
     "cold disk load, 8B shape": "Load from cold disk, GB/s",
     "TCP load": "Load across TCP, GB/s",
-    "lookup, 128k tokens, peers in units of 64": "128k-token lookup, 64-token keys, ms (less is better)",
+    "lookup, 128k tokens, peers in units of 64": "Time to look up 128k tokens, 64 a key, ms",
 }
 _ORDER = ["tierstore", "Mooncake", "LMCache", "Valkey"]
 _OURS, _PEER, _LIMIT = "#0072b2", "#8a939b", "#dde1e4"
