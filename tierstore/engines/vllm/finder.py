@@ -62,7 +62,7 @@ class Shortfall:
 class Match:
     scope: Scope | None  # None if the request's KV has no safe name
     end: int = 0
-    disk_tokens: int = 0
+    disk_tokens: int = 0  # With those in the shared tier
     miss: Shortfall | None = None
 
 
@@ -122,7 +122,7 @@ class Finder:
                 for group, keys, blocks in shards:
                     span = group.span(local, end)
                     blocks.prefetch(_head(keys, span), span.start)
-                return Match(scope, end, tiers["disk"], miss)
+                return Match(scope, end, tiers["disk"] + tiers["shared"], miss)
             if end <= local:
                 break
         return Match(scope, miss=miss)

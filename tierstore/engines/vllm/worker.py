@@ -125,7 +125,7 @@ class Worker:
             return
         step, end = len(run.pages), run.start + len(run.pages)
         held = (self._blocks(load, part).lookup(run.keys, run.start) for part in parts)
-        if self._client.transport != "shm" or any(hit.tiers.get("disk") for hit in held):
+        if self._client.transport != "shm" or any(hit.tiers.get("disk") or hit.tiers.get("shared") for hit in held):
             step = max(1, _SLICE_BYTES // self._bytes(run))
         for at in range(run.start, end, step):
             yield at, min(at + step, end)
