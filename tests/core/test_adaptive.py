@@ -199,3 +199,16 @@ for sections in ({}, {"disk": disk}):
 assert compiled() == before > 0
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("pause", [0, 0.1, 5, 600])
+@pytest.mark.parametrize("use", ["load", "touch", "store"])
+def test_until_it_has_learned_it_spares_what_was_just_used(embed, clock, use, pause):
+    cache = embed(dram={"capacity": 8 * BLOCK, "ttl": "never"}, disk={"capacity": 0}).cache("m", LAYOUT)
+    prompts = [[seed] * 256 for seed in range(3)]
+    for tokens in prompts:
+        if tokens is prompts[-1]:
+            getattr(cache, use)(prompts[0], *[noise(LAYOUT, 256)] * (use == "store"))
+        cache.store(tokens, noise(LAYOUT, 256))
+        clock.seconds += pause
+    assert [cache.lookup(tokens).tokens for tokens in prompts] == [256, 0, 256]

@@ -33,6 +33,7 @@ _STEPS = np.array([1.0] + [0.5] * (_TERMS - 1))
 _SWEEP = 128  # The prefixes whose waiting is learned from at each request
 _SAMPLE = 2048  # Among more prefixes than this, the worst of a sample is bad enough
 _DOUBT = 1.5  # Estimates are noisy, so the oldest prefix is taken for the worst unless another is this much worse
+_FEW_RETURNS = 30  # Until about this many have been seen, the doubt is far greater
 
 _WATCHED = np.dtype(
     [
@@ -55,7 +56,7 @@ class Hazard:
         self.now = 0.0
         self._watched = np.zeros(SLOTS, _WATCHED)
         self._weights = np.zeros((GROUPS, _TERMS, VALUES * _ROUGH_AGES, 2))  # Each with its evidence
-        self._end = self._next = self._turn = 0
+        self._end = self._next = self._turn = self._returns = 0
 
     def watch(self, slot: int, since: float, group: int, traits: tuple[int, ...], gaps: tuple[float, float]) -> None:
         """Begin to wait for a prefix that was last used at `since`."""
@@ -63,6 +64,7 @@ class Hazard:
         _watch(self._watched, slot, since, self.now, group, traits, gaps)
 
     def returned(self, slot: int) -> None:
+        self._returns += 1
         _learn(self._watched, slot, slot + 1, self._weights, self.now, True)
 
     def sweep(self) -> None:
@@ -74,8 +76,8 @@ class Hazard:
     def worst(self, among: NDArray[np.bool_], count: int) -> int:
         """Which of `count` marked slots promises the fewest hits for the time that it would be held. -1 if none is."""
         self._turn += 1
-        step = count // _SAMPLE + 1
-        return _worst(self._watched, self._weights, among[: self._end], self._turn % step, step, self.now)
+        step, doubt = count // _SAMPLE + 1, _DOUBT * (1 + (_FEW_RETURNS / (1 + self._returns)) ** 2)
+        return _worst(self._watched, self._weights, among[: self._end], self._turn % step, step, self.now, doubt)
 
     def chance(self, slot: int, within: float) -> float:
         """The chance that a prefix comes back before it has been idle for so long."""
@@ -158,7 +160,7 @@ def _density(one: Any, weights: Any, age: float) -> float:
 
 
 @compiled_brief
-def _worst(watched: Any, weights: Any, among: Any, start: int, step: int, now: float) -> int:
+def _worst(watched: Any, weights: Any, among: Any, start: int, step: int, now: float, doubt: float) -> int:
     worst, oldest, lowest, first = -1, -1, np.inf, np.inf
     for slot in range(start, len(among), step):
         if not among[slot]:
@@ -171,7 +173,7 @@ def _worst(watched: Any, weights: Any, among: Any, start: int, step: int, now: f
             worst, lowest = slot, one.density
         if one.since < first:
             oldest, first = slot, one.since
-    return oldest if oldest < 0 or watched[oldest].density <= _DOUBT * lowest else worst
+    return oldest if oldest < 0 or watched[oldest].density <= doubt * lowest else worst
 
 
 @compiled_brief

@@ -68,7 +68,7 @@ class History:
             if not whole and length < old.length and 4 * (length - depth) <= min(depth - old.base, old.length - depth):
                 depth = old.length  # As far as the marks can tell, it is a piece of the same prompt.
         another = wanted or not recent
-        hazard.now = max(float(time), hazard.now + _TICK * another)
+        hazard.now = max(float(time), hazard.now + (_TICK if another else 1e-6))  # No two calls tie.
         if another:
             hazard.sweep()
         new = Thread(FIRST, depth, depth, max(depth, length), hazard.now, min(depth, 1), stored=storing)

@@ -123,8 +123,7 @@ def test_a_prompt_of_many_batches_is_evicted_from_its_end(serve, engine, length)
 
 @pytest.mark.parametrize("use", ["insert", "prefetch"])
 def test_a_prefix_that_hits_in_the_engine_stays_in_the_store(serve, engine, use):
-    """Under LRU, where the order of eviction shows what the daemon was told of."""
-    options = {"address": serve(dram={"capacity": "8MiB", "policy": "lru"}, disk={"capacity": 0}).address}
+    options = {"address": serve(dram={"capacity": "8MiB"}, disk={"capacity": 0}).address}
     busy, reader = (engine(shape={"head_dim": 256}, options=options) for _ in range(2))
     system, other = prompt(512), prompt(512, seed=1)  # 3 MiB each
     turn = system + prompt(16, seed=4)  # With a lookup, SGLang leaves out the keys of the last node that matched.
