@@ -82,4 +82,4 @@ gpu-check:
 GPU_PYTHON ?= 3.12
 gpu-wheels:
 	$(PYTHON) -m pip download -q --only-binary :all: --python-version $(GPU_PYTHON) -d build/wheels \
-		lmdb zstandard pydantic platformdirs pytimeparse2
+		lmdb zstandard pydantic platformdirs psutil pytimeparse2 tomlkit
