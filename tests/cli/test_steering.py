@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tomllib
+from functools import partial
 
 import pytest
 import trustme
@@ -60,7 +61,8 @@ def test_watch_follows_the_daemon_through_a_restart_and_ends_on_ctrl_c(daemon, c
 
     command = [sys.executable, "-m", "tierstore", "stats", "--watch", "--interval", "0.1"]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120", "LINES": "50", "PYTHONUTF8": "1"}
-    with subprocess.Popen(command, stdout=terminal, env=environment) as watch:
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
+    with subprocess.Popen(command, stdout=terminal, env=environment, preexec_fn=heed_ctrl_c) as watch:
         os.close(terminal)
         try:
             cache = client.cache("m", LAYOUT)
