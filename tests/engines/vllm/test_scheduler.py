@@ -303,8 +303,11 @@ def test_chats_under_preemption_aborts_and_a_tiny_store_read_only_right_bytes(en
     options = {"address": daemon.address}
     vllm = engine(kind, options=options, max_model_len=640, max_num_batched_tokens=96, **settings)
     rng, shared = random.Random(0), prompt(100)
-    chats = [shared + prompt(rng.randrange(1, 100)) for _ in range(8)]
-    for _ in range(3):
+    for turn_number in range(30):
+        if turn_number % 3 == 0:
+            if vllm.preemptions:  # Whether there are any depends on how soon the copies end.
+                break
+            chats = [shared + prompt(rng.randrange(1, 100)) for _ in range(8)]
         turns = [vllm.add(chat, rng.randrange(40, 120)) for chat in chats]
         for _ in range(rng.randrange(5, 80)):
             vllm.step()
