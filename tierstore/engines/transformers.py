@@ -9,9 +9,9 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from tierstore.client.blocks import Hit
 from tierstore.client.cache import Cache
 from tierstore.client.client import Client
+from tierstore.client.results import Hit
 from tierstore.engines import fingerprint
 from tierstore.keys import BLOCK_TOKENS
 from tierstore.layout import Layout

@@ -19,8 +19,8 @@ from tierstore.cli.bench.limits import Step
 from tierstore.cli.bench.plan import Case
 from tierstore.cli.scratch import ScratchDaemon
 from tierstore.cli.terminal import progress
-from tierstore.client.blocks import Hit
 from tierstore.client.client import Client, connect
+from tierstore.client.results import Hit
 from tierstore.config import format_size
 from tierstore.layout import Layout
 
