@@ -7,11 +7,11 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tierstore.copy.cuda import CudaError, Gpu
 
@@ -25,6 +25,13 @@ madvise = _libc.madvise  # mmap.madvise would hold the GIL
 madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.mmap.restype = ctypes.c_ssize_t
+
+
+Take = Callable[[int], NDArray[np.uint8]]  # Gives so many bytes
+
+
+def _fresh(size: int) -> NDArray[np.uint8]:
+    return np.empty(size, np.uint8)
 
 
 def create(size: int) -> int:
@@ -73,6 +80,24 @@ class Arena:
             for offset, length in extents.tolist():
                 for chunk in range(offset // _CHUNK_BYTES, (offset + length - 1) // _CHUNK_BYTES + 1):
                     self._prepare(chunk, gpu)
+
+    def joined(self, extents: ArrayLike, take: Take = _fresh) -> NDArray[np.uint8]:
+        """A block in one piece: in place, or copied to memory from `take` if it has several extents."""
+        parts = self._parts(extents)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, out=take(sum(map(len, parts))))
+
+    @contextlib.contextmanager
+    def filling(self, extents: ArrayLike, take: Take = _fresh) -> Iterator[NDArray[np.uint8]]:
+        """As `joined`, for a block to be written. It has reached its extents when the body ends without an error."""
+        parts = self._parts(extents)
+        whole = parts[0] if len(parts) == 1 else take(sum(map(len, parts)))
+        yield whole
+        for part in parts if len(parts) > 1 else ():
+            part[:], whole = whole[: len(part)], whole[len(part) :]
+
+    def _parts(self, extents: ArrayLike) -> list[NDArray[np.uint8]]:
+        self.prepare(table := np.asarray(extents))
+        return [self.bytes[offset : offset + length] for offset, length in table.tolist()]
 
     def warm(self, gpu: Gpu | None = None) -> None:
         """Start to prepare the whole arena in the background, unless that has been done."""

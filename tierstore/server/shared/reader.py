@@ -90,17 +90,15 @@ class Reader:
 
     def _read(self, places: list[Place], extents: list[np.ndarray], terms: list[tuple[int, float]]) -> None:
         """Decode records into the arena and note their terms, up to the first that is missing, bad or too old."""
-        state, memory = self._state, self._state.arena.bytes
+        state = self._state
         max_age = min(state.config.shared.max_age, self._ledger.terms.max_age)
         values = self._valkey.run([("GET", place.name) for place in places])
         for place, parts, value in zip(places, extents, values, strict=True):
             if value is None:
                 return
-            state.arena.prepare(parts)
-            views = [memory[offset : offset + length] for offset, length in parts.tolist()]
-            block = views[0] if len(views) == 1 else np.empty(sum(map(len, views)), np.uint8)
             try:
-                born, ttl = place.unpack(value, block)
+                with state.arena.filling(parts) as block:
+                    born, ttl = place.unpack(value, block)
             except ValueError:
                 with state.lock:
                     self._ledger.counters.corrupt_blocks += 1
@@ -111,8 +109,6 @@ class Reader:
             if born < 0 or born < now - max_age * 1e6:
                 self._valkey.run([("UNLINK", place.name)])
                 return
-            for view in views if len(views) > 1 else ():
-                view[:], block = block[: len(view)], block[len(view) :]
             terms.append((min(born, now), ttl))
 
     def _commit(self, prompt: Prompt, blocks: Rows, places: Places, terms: list[tuple[int, float]]) -> Lease:

@@ -17,7 +17,6 @@ from tierstore.core.tier import Lease
 from tierstore.keys import ITEM_BYTES
 from tierstore.server.shared.clears import Clears
 from tierstore.server.state import State
-from tierstore.tiers.codec import Bytes
 from tierstore.tiers.shared import MAX_BLOCK_BYTES, Command, Place, SharedError, Valkey
 
 log = logging.getLogger("tierstore")
@@ -151,7 +150,7 @@ class Writer:
             terms = zip(ledger.index.born[lease.rows].tolist(), ledger.index.ttl[lease.rows].tolist(), strict=True)
         try:
             values = [
-                targets[i][0].pack(_joined(state.arena.bytes, block.extents), ITEM_BYTES[namespace.dtype], *own)
+                targets[i][0].pack(state.arena.joined(block.extents), ITEM_BYTES[namespace.dtype], *own)
                 for i, block, own in zip(held, blocks, terms, strict=True)
             ]
         finally:
@@ -172,8 +171,3 @@ class Writer:
         with self._state.lock:
             self._work.notify()
         self._thread.join(5)
-
-
-def _joined(memory: Bytes, extents: list[list[int]]) -> Bytes:
-    parts = [memory[offset : offset + length] for offset, length in extents]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)

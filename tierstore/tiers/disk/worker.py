@@ -71,10 +71,6 @@ class Worker:
                 if self._database:
                     self._database.unmap_pages()
 
-    def _parts(self, block: Block) -> list[Bytes]:
-        self._arena.prepare(np.array(block.extents))
-        return [self._arena.bytes[offset : offset + length] for offset, length in block.extents]
-
     def warm(self) -> None:
         """Load the codec's compiled loops, so that the first real call does not wait for them."""
         identity, block = record.Identity(b"", 0, b""), np.zeros(1024, np.uint8)
@@ -87,24 +83,19 @@ class Worker:
         most = record.bound(max(block.size for block in blocks))
         records = self.database.read_many([block.row for block in blocks], most, self._records.take)
         for done, (block, packed) in enumerate(zip(blocks, records, strict=True)):
-            parts = self._parts(block)
-            whole = parts[0] if len(parts) == 1 else self._joined.take(block.size)
             try:
-                record.unpack(block.identity, packed, whole)
+                with self._arena.filling(block.extents, self._joined.take) as whole:
+                    record.unpack(block.identity, packed, whole)
             except ValueError:
                 return done, footprint(len(packed))
-            for part in parts if len(parts) > 1 else ():
-                part[:], whole = whole[: len(part)], whole[len(part) :]
         return len(blocks), 0
 
     def encode(self, blocks: list[Block]) -> list[int]:
         """Make records from the arena and keep them for `write`. Return the room that each needs."""
         os.nice(max(0, _WRITER_NICENESS - os.nice(0)))  # Not sooner, because a start waits for `open`
-        sizes = [block.size for block in blocks]
-        room, self._encoded = self._records.take(sum(map(record.bound, sizes))), []
-        for block, size in zip(blocks, sizes, strict=True):
-            parts = self._parts(block)
-            whole = parts[0] if len(parts) == 1 else np.concatenate(parts, out=self._joined.take(size))
+        room, self._encoded = self._records.take(sum(record.bound(block.size) for block in blocks)), []
+        for block in blocks:
+            whole = self._arena.joined(block.extents, self._joined.take)
             self._encoded.append(record.pack(block.identity, whole, block.item_bytes, room))
             room = room[len(self._encoded[-1]) :]
         return [footprint(len(packed)) for packed in self._encoded]
