@@ -1,4 +1,6 @@
+import ctypes
 import errno
+import mmap
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tierstore.cli.measuring import uncache
 from tierstore.tiers.disk import channel, direct
 from tierstore.tiers.disk.database import Database
 from tierstore.tiers.disk.format import ENTRY, PIECE_BYTES, Change, keep
@@ -49,6 +52,24 @@ def test_large_records_are_read_around_the_page_cache_and_neighbours_together(da
     monkeypatch.setattr(direct.os, "preadv", lambda *arguments: sizes.append(preadv(*arguments)) or sizes[-1])
     assert read(database, list(range(8))) == [bytes([row]) * 2 * PIECE_BYTES for row in range(8)]
     assert sum(sizes) == 16 << 18 and len(sizes) <= 3
+
+
+def cached_bytes(file):
+    mapped = np.memmap(file, mode="r")
+    pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+    assert not ctypes.CDLL(None).mincore(*map(ctypes.c_void_p, (mapped.ctypes.data, len(mapped), pages.ctypes.data)))
+    return int((pages & 1).sum()) * mmap.PAGESIZE
+
+
+def test_writes_and_deletes_leave_the_page_cache_to_others(tmp_path, database):
+    file = tmp_path / "blocks.mdb"
+    (probe := tmp_path / "probe").write_bytes(bytes(1 << 20))
+    if not uncache(probe):
+        pytest.skip("this file system keeps its files in memory")
+    write(database, {row: np.full(4 * PIECE_BYTES, row, np.uint8) for row in range(64)})
+    assert cached_bytes(file) < 8 << 20
+    database.remove(np.arange(64))
+    assert cached_bytes(file) < 8 << 20
 
 
 def test_file_system_without_direct_reads_serves_too(tmp_path, monkeypatch):

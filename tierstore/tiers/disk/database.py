@@ -36,17 +36,25 @@ def _unsealed(key: Any, value: Any) -> bytes | None:
     return data if xxhash.xxh3_64_digest(bytes(key) + data) == value[:8] else None
 
 
+def _mapping_of(file: Path) -> tuple[int, int]:
+    """The address and size of LMDB's map, which it does not tell."""
+    lines, name = Path("/proc/self/maps").read_bytes().splitlines(), b" " + bytes(file.resolve())
+    ends = [int(end, 16) for line in lines if line.endswith(name) for end in line.split()[0].split(b"-")]
+    return (ends[0], ends[1] - ends[0]) if ends else (0, 0)
+
+
 class Database:
     """A record is found by its row in the daemon's index, and the catalog is a saved copy of those rows."""
 
     def __init__(self, file: Path, capacity: int, *, writable: bool) -> None:
-        self._file, self._path = file, bytes(file.resolve())
+        self._file = file
         size = file.stat().st_size if file.exists() else 0
         self._env = lmdb.open(
             str(file),
             subdir=False,
             map_size=2 * max(capacity, size) + (1 << 30),  # Even a delete fails in a full map.
             readonly=not writable,
+            readahead=False,  # A page's neighbours are most often records, which are not read through the map.
             mode=0o600,
             max_dbs=4,
             lib_version=0,
@@ -59,8 +67,10 @@ class Database:
         )
         self._page_bytes = self._env.stat()["psize"]
         self._direct = DirectFile(file, self._page_bytes)
+        self._map = _mapping_of(file)
 
     def close(self) -> None:
+        self._map = 0, 0  # Those addresses may go to other memory.
         self._env.close()
         self._direct.close()
 
@@ -68,11 +78,9 @@ class Database:
         """Leave what was read to the page cache. Mapped, it would count as this process's memory and be slow to go."""
         self._advise(mmap.MADV_DONTNEED)
 
-    def _advise(self, advice: int) -> None:
-        for line in Path("/proc/self/maps").read_bytes().splitlines():
-            if line.endswith(b" " + self._path):
-                start, end = (int(address, 16) for address in line.split()[0].split(b"-"))
-                madvise(start, end - start, advice)
+    def _advise(self, *advice: int) -> None:
+        for each in advice:
+            madvise(*self._map, each)
 
     def forget_dead_readers(self) -> None:
         """A killed reader's snapshot would keep freed pages from being reused."""
@@ -87,17 +95,17 @@ class Database:
     def read_many(self, rows: list[int], most: int, take: Callable[[int], Bytes]) -> Iterator[Bytes]:
         """As much as there is of each record, up to `most` bytes, in memory from `take`. Its checksum is the judge."""
         with self._env.begin(buffers=True) as txn:  # No page is reused while this lasts.
-            places = [self._places_of(txn, row, most) for row in rows]
+            places = [self._places_of(txn, row) for row in rows]
+            places = [own if sum(length for _, length in own) <= most else [] for own in places]
             for row, own, record in zip(rows, places, self._direct.read(places, take), strict=True):
                 if len(record) == len(own) * PIECE_BYTES:  # The rest, if any, is in the tree's own pages.
                     rest = self._each_piece(txn, row, len(own), most - len(record))
                     record = np.frombuffer(b"".join([record.data, *rest]), np.uint8)
                 yield record
 
-    def _places_of(self, txn: Any, row: int, most: int) -> list[Place]:
+    def _places_of(self, txn: Any, row: int) -> list[Place]:
         key = _ROW.pack(row)
-        places = list(_PLACE.iter_unpack(_unsealed(key, txn.get(key, b"", db=self._places)) or b""))
-        return places if sum(length for _, length in places) <= most else []
+        return list(_PLACE.iter_unpack(_unsealed(key, txn.get(key, b"", db=self._places)) or b""))
 
     def _each_piece(self, txn: Any, row: int, number: int, most: int) -> Iterator[memoryview]:
         while (piece := txn.get(_PIECE.pack(row, number), db=self._pieces)) is not None and len(piece) <= most:
@@ -109,6 +117,7 @@ class Database:
     def remove(self, rows: NDArray[np.int64]) -> None:
         """Delete records. Even with none this commits, which lets LMDB reuse what the last transaction freed."""
         with self._env.begin(write=True, buffers=True) as txn:
+            self._direct.cache_headers([place for row in rows.tolist() for place in self._places_of(txn, row)])
             for row in rows.tolist():
                 self._delete_pieces(txn, row)
             self._edit_catalog(txn, rows, np.zeros(len(rows), ENTRY))
@@ -116,6 +125,7 @@ class Database:
 
     def write(self, change: Change, records: list[Bytes]) -> None:
         """In one transaction, write the records of the first rows in `change`, and the catalog entries of all."""
+        written = list[Place]()
         with self._env.begin(write=True, buffers=True) as txn:
             for number, (namespace, epoch) in change.namespaces.items():
                 key = _ROW.pack(number)
@@ -124,10 +134,11 @@ class Database:
                     txn.put(key, value, db=self._namespaces)
             for row, record in zip(change.rows.tolist(), records, strict=False):
                 self._delete_pieces(txn, row)
-                self._put_pieces(txn, row, record)
+                written += self._put_pieces(txn, row, record)
             self._edit_catalog(txn, change.rows, change.entries)
+        self._direct.uncache(written)
 
-    def _put_pieces(self, txn: Any, row: int, record: Bytes) -> None:
+    def _put_pieces(self, txn: Any, row: int, record: Bytes) -> list[Place]:
         places = list[Place]()
         for number, start in enumerate(range(0, len(record), PIECE_BYTES)):
             key = _PIECE.pack(row, number)
@@ -137,6 +148,7 @@ class Database:
         if places:
             key = _ROW.pack(row)
             txn.put(key, _sealed(key, b"".join(_PLACE.pack(*place) for place in places)), db=self._places)
+        return places
 
     def _delete_pieces(self, txn: Any, row: int) -> None:
         number = 0
@@ -164,7 +176,7 @@ class Database:
             if (share := count * _TABLE_BYTES / self._file.stat().st_size) > 1:
                 raise Damaged("its catalog is larger than its file")
             if share > _DENSE_CATALOG:
-                self._advise(mmap.MADV_HUGEPAGE)
+                self._advise(mmap.MADV_NORMAL, mmap.MADV_HUGEPAGE)
             tables = np.empty(count * _TABLE_BYTES, np.uint8).data
             for key, value in itertools.islice(cursor := iter(txn.cursor(self._catalog)), count):
                 if table := _unsealed(key, value):
@@ -172,7 +184,7 @@ class Database:
                     pages.append(_ROW.unpack(key)[0])
                 elif len(key) == _ROW.size:
                     damaged.append(_ROW.unpack(key)[0])
-            self._advise(mmap.MADV_NOHUGEPAGE)
+            self._advise(mmap.MADV_RANDOM, mmap.MADV_NOHUGEPAGE)
             if len(pages) + len(damaged) != count or next(cursor, None) or pages != sorted(set(pages)):
                 raise Damaged("its catalog has pages missing or out of order")
             for key, value in txn.cursor(self._namespaces):

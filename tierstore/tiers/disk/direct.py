@@ -1,6 +1,6 @@
-"""Reads LMDB's values straight from the device.
+"""Keeps LMDB's large values out of the page cache, and reads them straight from the device.
 
-Through LMDB's map, the page cache costs as much CPU as the codec, to keep a second copy of what goes to the DRAM tier.
+The page cache costs as much CPU as the codec, to keep a second copy of what the DRAM tier has.
 """
 
 import ctypes
@@ -52,19 +52,14 @@ class DirectFile:
 
     def read(self, records: list[list[Place]], take: Callable[[int], Bytes]) -> Iterator[Bytes]:
         """Each record's values end to end, in memory from `take`. Neighbours in the file are read together."""
-        reads, starts, end = list[list[int]](), [], 0  # A read's offset in the file, its start in memory, its size
-        for page, length in itertools.chain.from_iterable(records):
-            offset, size = page * self._page_bytes, _paged(length, self._page_bytes)
-            if not reads or reads[-1][0] + reads[-1][2] != offset:
-                reads.append([offset, end, 0])
-            reads[-1][2] += size
-            starts.append(end + PAGE_HEADER_BYTES)
-            end += size
-        room = take(end + mmap.PAGESIZE)
-        room = room[-room.ctypes.data % mmap.PAGESIZE :]
-        for offset, start, size in reads:
-            got = os.preadv(self._descriptor, [room[start : start + size].data], offset)
-            room[start + got : start + size] = 0
+        values = list(itertools.chain.from_iterable(records))
+        sizes = (_paged(length, self._page_bytes) for _, length in values)
+        starts = list(itertools.accumulate(sizes, initial=PAGE_HEADER_BYTES))
+        room = take(starts[-1] + mmap.PAGESIZE)
+        room = rest = room[-room.ctypes.data % mmap.PAGESIZE :]
+        for offset, size in self._runs(values):
+            got = os.preadv(self._descriptor, [rest[:size].data], offset)
+            rest[got:size], rest = 0, rest[size:]
         address, sources = room.ctypes.data, iter(starts)
         for places in records:  # Close the gaps that page headers leave, just before each is used and so cached.
             start = end = next(sources) if places else 0
@@ -73,3 +68,22 @@ class DirectFile:
                     ctypes.memmove(address + end, address + next(sources), length)
                 end += length
             yield room[start:end]
+
+    def uncache(self, values: list[Place]) -> None:
+        """Free the page cache's copy of values that have reached the device. The next write then reuses that memory."""
+        for offset, size in self._runs(sorted(values)):
+            os.posix_fadvise(self._descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+    def cache_headers(self, values: list[Place]) -> None:
+        """Start to read each value's first page. LMDB needs it to delete the value, and would wait for each in turn."""
+        for page, _ in values:
+            os.posix_fadvise(self._descriptor, page * self._page_bytes, self._page_bytes, os.POSIX_FADV_WILLNEED)
+
+    def _runs(self, values: list[Place]) -> list[list[int]]:
+        """The offset and size of each run of values that follow each other in the file."""
+        runs = list[list[int]]()
+        for page, length in values:
+            if not runs or sum(runs[-1]) != page * self._page_bytes:
+                runs.append([page * self._page_bytes, 0])
+            runs[-1][1] += _paged(length, self._page_bytes)
+        return runs
