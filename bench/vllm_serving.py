@@ -6,6 +6,7 @@ first one and then the other, so that a change in the machine's speed falls on b
 
 import argparse
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -117,23 +118,31 @@ def reuse(daemon: ScratchDaemon, rounds: int = 5) -> None:
     report({"chats": chats, "documents": readers})
 
 
-def never_hit(daemon: ScratchDaemon, seconds: float = 150) -> None:
-    """Long prompts and short replies, which is the most to store for each second of the engine's work."""
-    with servers(daemon) as fresh:
-        plain, attached = sides = fresh()
-        while sum(plain.seconds + attached.seconds) < seconds:
-            for turn in range(2):
+def never_hit(daemon: ScratchDaemon, starts: int = 8, turns: int = 20) -> None:
+    """Long prompts and short replies, which is the most to store for each second of the engine's work.
+
+    One process can be 1% faster than its twin for minutes, so the error is taken across fresh pairs of servers.
+    """
+    extra: dict[str, list[float]] = defaultdict(list)
+    for start in range(starts):
+        with servers(daemon) as fresh, tierstore.connect(daemon.address) as client:
+            plain, attached = sides = fresh()
+            before = client.stats()["tiers"]["disk"]["tokens"]
+            for turn in range(turns):
                 prompts = [text(1024) for _ in range(USERS)]
                 for side in in_turns(sides, turn):
                     side.run(prompts, 16)
-    with tierstore.connect(daemon.address) as client:
-        on_disk = client.stats()["tiers"]["disk"]["tokens"]
-    assert on_disk >= attached.prompt_tokens, "some KV was not stored, which would hide its cost"
-    report({"never hits": sides})
-    print(f"Extra time over {len(plain.seconds)} pairs of turns, with two standard errors:")
-    for until, turns in (("the last reply", attached.serving), ("all of the KV is on disk", attached.seconds)):
-        extra = [100 * (ours / theirs - 1) for ours, theirs in zip(turns, plain.serving, strict=True)]
-        print(f"{mean(extra):+.1f}% ± {2 * stdev(extra) / len(extra) ** 0.5:.1f} until {until}")
+            stored = client.stats()["tiers"]["disk"]["tokens"] - before
+            assert stored >= attached.prompt_tokens, "some KV did not reach the disk, which would hide its cost"
+        report({f"never hits, start {start + 1}": sides})
+        waits = [sum(answer.first_token_seconds for answer in side.answers) for side in sides]
+        extra["the first token"].append(waits[1] / waits[0] - 1)
+        extra["the last reply"].append(sum(attached.serving) / sum(plain.serving) - 1)
+        extra["all of the KV is on disk"].append(sum(attached.seconds) / sum(plain.seconds) - 1)
+    print(f"Extra time over {starts} starts of {turns} pairs of turns, with two standard errors:")
+    for until, shares in extra.items():
+        each = " ".join(f"{100 * share:+.1f}" for share in shares)
+        print(f"{mean(shares):+.1%} ± {200 * stdev(shares) / starts**0.5:.1f} until {until} ({each})")
 
 
 def restart(daemon: ScratchDaemon, rounds: int = 5) -> None:
