@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 BLOCK_TOKENS = 64
 SPAN_TOKENS = 1024
 KEY_BYTES = 32
-TIERS = ("hbm", "dram", "disk", "shared")
+LOCAL_TIERS = ("hbm", "dram", "disk")
+TIERS = (*LOCAL_TIERS, "shared")
 
 MAX_BLOCKS = 1 << 20
 MAX_BLOCK_BYTES = 1 << 30

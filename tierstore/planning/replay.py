@@ -9,15 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore.config import GIB, Config
+from tierstore.core.holdings import DISK, HBM
 from tierstore.core.index import ABSENT, Keys, leading
-from tierstore.core.ledger import DISK, HBM, Ledger, Prompt
+from tierstore.core.ledger import Ledger
+from tierstore.core.prompt import Prompt
 from tierstore.core.space import Places, Space
 from tierstore.core.tier import Lease, Tier
-from tierstore.keys import Namespace
+from tierstore.keys import LOCAL_TIERS, Namespace
 from tierstore.planning.traces import Request
 from tierstore.tiers.disk.format import budget, footprint
 
-TIERS = ("hbm", "dram", "disk")
 DEFAULT_HBM = int(0.04 * 80 * GIB)  # The default pool, on a card of 80 GiB
 IDLE_TIMES = np.array([10, 30, 60, 120, 300, 600, 1200, 1800] + [3600 * h for h in (1, 2, 4, 6, 12, 24, 48, 168)])
 
@@ -39,7 +40,7 @@ class Outcome:
 
     def hit_rate(self, tier: str = "disk") -> float:
         """The share of tokens that came from a tier or a faster one."""
-        return float(self.served[:, : TIERS.index(tier) + 1].sum() / max(1, self.tokens.sum()))
+        return float(self.served[:, : LOCAL_TIERS.index(tier) + 1].sum() / max(1, self.tokens.sum()))
 
     def since(self, start: int) -> "Outcome":
         """With the rows of the requests from one on."""
@@ -52,7 +53,7 @@ def capacities(config: Config) -> dict[str, int]:
     """Of the tiers that are on."""
     hbm = DEFAULT_HBM if config.hbm.capacity is None else config.hbm.capacity
     sizes = hbm, config.dram.capacity, config.disk.capacity
-    return {tier: size for tier, size in zip(TIERS, sizes, strict=True) if size}
+    return {tier: size for tier, size in zip(LOCAL_TIERS, sizes, strict=True) if size}
 
 
 class _Count(Space):
@@ -82,10 +83,10 @@ class _Replay:
         for tier in (ledger.dram, *ledger.hbm.values()):
             tier.space = _Count(tier.capacity)
         self._sweeps = dict.fromkeys((*ledger.hbm.values(), ledger.dram, ledger.disk), 0.0)
-        self._idle = np.zeros((len(TIERS), len(IDLE_TIMES) + 1), np.int64)
+        self._idle = np.zeros((len(LOCAL_TIERS), len(IDLE_TIMES) + 1), np.int64)
 
     def run(self, requests: Sequence[Request]) -> Outcome:
-        served, stored = np.zeros((len(requests), len(TIERS)), np.int64), np.zeros(len(requests), np.int64)
+        served, stored = np.zeros((len(requests), len(LOCAL_TIERS)), np.int64), np.zeros(len(requests), np.int64)
         namespaces = {
             (tokens, size): Namespace(model="trace", dtype="uint8", block_bytes=size, block_tokens=tokens)
             for tokens, size in {(request.block_tokens, request.block_bytes) for request in requests}
@@ -118,7 +119,7 @@ class _Replay:
         idle = IDLE_TIMES.searchsorted((prompt.time - ledger.index.used[rows]) / 1e6)
         np.add.at(self._idle, (sources, idle), prompt.owner.namespace.block_tokens)
         ledger.use(prompt, len(sources))
-        served = np.bincount(sources, minlength=len(TIERS))
+        served = np.bincount(sources, minlength=len(LOCAL_TIERS))
         if served[DISK]:
             holds, size = ledger.hold(rows), prompt.owner.namespace.block_bytes
             blocks = np.flatnonzero(~ledger.dram.holds(rows))

@@ -4,9 +4,10 @@ from dataclasses import asdict
 from typing import Any
 
 from tierstore.config import Config, load_config, profiles
+from tierstore.keys import LOCAL_TIERS
 from tierstore.planning.cost import Hardware, bill
 from tierstore.planning.optimum import Future
-from tierstore.planning.replay import TIERS, capacities, replay
+from tierstore.planning.replay import capacities, replay
 from tierstore.planning.traces import Trace
 from tierstore.planning.workers import Advance, replay_each
 
@@ -15,7 +16,7 @@ _DAY = 24 * 3600
 
 def simulate(trace: Trace, config: Config, hardware: Hardware) -> dict[str, Any]:
     outcome, future, sizes = replay(trace.requests, config, hardware.compression), Future(trace), capacities(config)
-    served = dict(zip(TIERS, outcome.served.sum(0).tolist(), strict=True))
+    served = dict(zip(LOCAL_TIERS, outcome.served.sum(0).tolist(), strict=True))
     return {
         "requests": len(trace.requests),
         "seconds": trace.seconds,

@@ -10,9 +10,10 @@ import numpy as np
 from tierstore.config import GIB, Config, format_size
 from tierstore.config.values import MIN_DISK_BYTES
 from tierstore.core.policies import POLICIES
+from tierstore.keys import LOCAL_TIERS
 from tierstore.planning.cost import Hardware, Rent
 from tierstore.planning.optimum import Future
-from tierstore.planning.replay import IDLE_TIMES, TIERS, Outcome, capacities
+from tierstore.planning.replay import IDLE_TIMES, Outcome, capacities
 from tierstore.planning.traces import Trace
 from tierstore.planning.workers import Advance, replay_each
 from tierstore.times import format_seconds
@@ -68,8 +69,8 @@ def _whole(size: float) -> int:
 
 def _with(config: Config, **keys: Mapping[str, Any]) -> Config:
     """Each key has its values by tier."""
-    changes = {tier: {key: values[tier] for key, values in keys.items() if tier in values} for tier in TIERS}
-    return config.model_copy(update={t: getattr(config, t).model_copy(update=changes[t]) for t in TIERS})
+    changes = {tier: {key: values[tier] for key, values in keys.items() if tier in values} for tier in LOCAL_TIERS}
+    return config.model_copy(update={t: getattr(config, t).model_copy(update=changes[t]) for t in LOCAL_TIERS})
 
 
 def _first_of_best(rates: Sequence[float]) -> int:
@@ -114,7 +115,7 @@ class Tuner:
                     {capacities(c)[tier]: o.hit_rate(tier) for c, o in by_size} | {size: rates[tier][policies[tier]]}
                 ).items()
             )
-            ttls = np.cumsum(best.idle[: TIERS.index(tier) + 1].sum(0)) / self._searched.tokens
+            ttls = np.cumsum(best.idle[: LOCAL_TIERS.index(tier) + 1].sum(0)) / self._searched.tokens
             ttl, judged = self._ttl(tier, ttls, max(chosen["ttl"].values(), default=0))
             chosen["ttl"][tier] = ttl
             if tier != "hbm":
@@ -151,7 +152,7 @@ class Tuner:
         configs = [_with(self._given, capacity=split) for split in self._budget.splits(self._given)]
         if len(configs) == 1:
             return configs[0]
-        outcomes = self._try([_with(each, ttl=dict.fromkeys(TIERS, math.inf)) for each in configs], "budget")
+        outcomes = self._try([_with(each, ttl=dict.fromkeys(LOCAL_TIERS, math.inf)) for each in configs], "budget")
         order = sorted(range(len(configs)), key=lambda i: self._hardware.first_token(outcomes[i])["mean"])
         return configs[order[_first_of_best([outcomes[i].hit_rate() for i in order])]]
 
@@ -187,7 +188,7 @@ class Tuner:
 
     def _check(self, given: Config, tuned: Config) -> tuple[Config, dict[str, Any]]:
         """Replay the whole trace, so that the tiers are warm, and count only the part that was not searched."""
-        configs = {"tuned": tuned, "given": given, "lru": _with(given, policy=dict.fromkeys(TIERS, "lru"))}
+        configs = {"tuned": tuned, "given": given, "lru": _with(given, policy=dict.fromkeys(LOCAL_TIERS, "lru"))}
         check: dict[str, Any] = {}
         for name, whole in zip(configs, self._try(list(configs.values()), "check", self._trace), strict=True):
             rest = whole.since(len(self._searched.requests))
@@ -208,7 +209,7 @@ class Tuner:
     def _settings(config: Config) -> dict[str, dict[str, Any]]:
         """As they are written in a file."""
         settings: dict[str, dict[str, Any]] = {}
-        for tier in TIERS:
+        for tier in LOCAL_TIERS:
             section, own = getattr(config, tier), settings.setdefault(tier, {})
             if (size := section.capacity) is not None:
                 unit, name = next(each for each in ((GIB, "GiB"), (_MIB, "MiB"), (1, "")) if size % each[0] == 0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tierstore.core.index import Rows, leading
-from tierstore.core.ledger import Prompt
+from tierstore.core.prompt import Prompt
 from tierstore.core.space import Places
 from tierstore.core.tier import Lease
 from tierstore.server.state import State

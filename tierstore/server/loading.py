@@ -7,8 +7,9 @@ from concurrent.futures import Executor, Future
 
 import numpy as np
 
+from tierstore.core.holdings import DISK, HBM, SHARED, Sources
 from tierstore.core.index import leading
-from tierstore.core.ledger import DISK, HBM, SHARED, Prompt, Sources
+from tierstore.core.prompt import Prompt
 from tierstore.core.tier import Lease
 from tierstore.server.fetcher import Fetched, fetch
 from tierstore.server.requests import Prefix

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tierstore.config import format_size
+from tierstore.core.holdings import MISS
 from tierstore.core.index import ABSENT, Keys, leading
-from tierstore.core.ledger import MISS
 from tierstore.core.owners import Owner
 from tierstore.core.tier import Lease
 from tierstore.errors import Unavailable

@@ -9,7 +9,7 @@ from tierstore.config import format_size
 from tierstore.copy import cuda
 from tierstore.copy.segments import scattered
 from tierstore.core.index import leading
-from tierstore.core.ledger import Prompt
+from tierstore.core.prompt import Prompt
 from tierstore.core.tier import Lease
 from tierstore.server.errands import Errands
 from tierstore.server.state import State

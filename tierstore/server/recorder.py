@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 
-from tierstore.core.ledger import Prompt
+from tierstore.core.prompt import Prompt
 from tierstore.wire import tierstore_pb2 as pb
 
 _LISTEN_SECONDS = 10.0

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tierstore.control import NO_CONTROL, Control
+from tierstore.core.holdings import MISS, SHARED, Sources
 from tierstore.core.index import Keys
-from tierstore.core.ledger import MISS, SHARED, Ledger, Prompt, Sources
+from tierstore.core.ledger import Ledger
+from tierstore.core.prompt import Prompt
 from tierstore.keys import Namespace, block_keys, check_block_count, count_keys, key_array
 from tierstore.wire import tierstore_pb2 as pb
 from tierstore.wire.messages import read_control, read_namespace

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from tierstore.config import Config
+from tierstore.core.holdings import Sources
 from tierstore.core.index import ABSENT
-from tierstore.core.ledger import Prompt, Sources
 from tierstore.core.misses import Miss
 from tierstore.core.owners import selection_id
+from tierstore.core.prompt import Prompt
 from tierstore.keys import MAX_BLOCKS, TIERS
 from tierstore.server.access import Access
 from tierstore.server.clearing import Clearer

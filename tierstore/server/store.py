@@ -54,8 +54,8 @@ class Store:
             wanted, limit = format_size(config.dram.capacity), format_size(host.memory_limit())
             raise ValueError(f"dram.capacity is {wanted}, but this machine has {limit} of memory")
         self._config = config
-        self._off = {"hbm": "its capacity is 0" if config.hbm.capacity == 0 else cuda.why_no_gpu()}
-        self._off["shared"] = None if config.shared.url else "it has no url"
+        off = {"hbm": "its capacity is 0" if config.hbm.capacity == 0 else cuda.why_no_gpu()}
+        off["shared"] = None if config.shared.url else "it has no url"
         with ExitStack() as stack:
             memory = arena.create(config.dram.capacity)
             stack.callback(os.close, memory)
@@ -64,7 +64,7 @@ class Store:
             try:
                 warm()
             finally:
-                disk, catalog = opening.result()
+                disk, catalog, off["disk"] = opening.result()
             room = budget(config.disk.capacity) if disk else 0
             tiers = (config.dram.capacity, config.dram), (room, config.disk)
             ledger = Ledger(*tiers, clock or steady_clock(), config.terms)
@@ -72,9 +72,9 @@ class Store:
                 restore(ledger, catalog, directory)
             ledger.counters.disk_errors += disk.replacements if disk else 0
             state = self._state = State(config, ledger, arena.Arena(memory, owner=True), disk)
-            state.off = {name: reason for name, reason in self._off.items() if reason}
+            state.off = {name: reason for name, reason in off.items() if reason}
             state.arena.warm()
-            promoter = None if self._off["hbm"] else Promoter(state)
+            promoter = None if off["hbm"] else Promoter(state)
             self.service = Service(state, directory, readers, promoter, read_config)
             ledger.trim()
             self.arena_server = ArenaServer(self.service, memory)
@@ -93,11 +93,12 @@ class Store:
             stack.callback(self._stop)
             self._stack = stack.pop_all()
 
-    def _open_disk(self, directory: Directory, memory: int, stack: ExitStack) -> tuple[Disk | None, Catalog | None]:
-        """A disk that cannot be used leaves the memory tiers serving."""
+    def _open_disk(
+        self, directory: Directory, memory: int, stack: ExitStack
+    ) -> tuple[Disk, Catalog, None] | tuple[None, None, str]:
+        """The disk and its catalog, or why there is none. One that cannot be used leaves the memory tiers serving."""
         if not self._config.disk.capacity:
-            self._off["disk"] = "its capacity is 0"
-            return None, None
+            return None, None, "its capacity is 0"
         try:
             with ExitStack() as attempt:
                 disk = Disk(directory, self._config.disk.capacity, memory)
@@ -105,10 +106,9 @@ class Store:
                 catalog = disk.open()
                 stack.push(attempt.pop_all())
         except DiskError as error:
-            self._off["disk"] = str(error)
             log.error("the disk tier is off: %s", error)
-            return None, None
-        return disk, catalog
+            return None, None, str(error)
+        return disk, catalog, None
 
     def describe(self) -> list[str]:
         """A line for each tier."""
@@ -121,7 +121,7 @@ class Store:
         }
         lines = [
             f"{name}: off, {reason}"
-            if (reason := self._off.get(name))
+            if (reason := self._state.off.get(name))
             else f"{name}: {size}, ttl {format_seconds(rules.ttl)}, {rules.policy}, units of {rules.granularity} tokens"
             for name, (size, rules) in tiers.items()
         ]

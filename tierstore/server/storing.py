@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tierstore.core.index import ABSENT, NO_ROWS, leading
-from tierstore.core.ledger import Prompt
+from tierstore.core.prompt import Prompt
 from tierstore.core.space import Places
 from tierstore.server.requests import Prefix
 from tierstore.server.state import State

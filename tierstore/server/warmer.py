@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tierstore.core.ledger import Prompt
+from tierstore.core.prompt import Prompt
 from tierstore.server.requests import Prefix
 from tierstore.server.state import State
 

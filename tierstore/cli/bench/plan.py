@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tierstore.keys import BLOCK_TOKENS, TIERS
+from tierstore.keys import BLOCK_TOKENS, LOCAL_TIERS
 from tierstore.layout import Layout
 from tierstore.shapes import MODELS
 
@@ -51,5 +51,5 @@ def cases(models: list[str], shapes: list[str], dtype: str, tokens: str) -> list
 
 
 def tiers(text: str) -> list[str]:
-    wanted = {_one_of("tier", name, list(TIERS[:3])) for name in text.split(",")}
-    return [tier for tier in TIERS if tier in wanted]
+    wanted = {_one_of("tier", name, list(LOCAL_TIERS)) for name in text.split(",")}
+    return [tier for tier in LOCAL_TIERS if tier in wanted]

@@ -6,9 +6,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from tierstore.core.index import ABSENT, Rows, leading
-from tierstore.core.ledger import MISS, Prompt
-from tierstore.core.space import Places
+from tierstore.core.holdings import MISS
+from tierstore.core.index import ABSENT, leading
+from tierstore.core.ledger import CARRIED
+from tierstore.core.prompt import Prompt
 from tierstore.core.tier import Lease
 from tierstore.server.fetcher import Fetched, fetch
 from tierstore.server.requests import Prefix
@@ -80,7 +81,8 @@ class Reader:
         finally:
             with state.change():
                 ledger.dram.space.give(places[len(terms) :], namespace.block_bytes)
-                holds.append(self._commit(prompt, wanted[: len(terms)], places[: len(terms)], terms))
+                new = ledger.commit(prompt, wanted[: len(terms)], places[: len(terms)], np.array(terms, CARRIED))
+                holds.append(Lease(ledger.dram, new))
         fetched = fetch(state, prompt, first, count)
         with state.change():
             for hold in holds:
@@ -110,20 +112,6 @@ class Reader:
                 self._valkey.run([("UNLINK", place.name)])
                 return
             terms.append((min(born, now), ttl))
-
-    def _commit(self, prompt: Prompt, blocks: Rows, places: Places, terms: list[tuple[int, float]]) -> Lease:
-        """The blocks keep their age and their ttl, and do not count as stored."""
-        ledger, index = self._ledger, self._ledger.index
-        counted = ledger.counters.stored_tokens, ledger.counters.stored_bytes
-        rows = ledger.commit(prompt, blocks, places)
-        ledger.counters.stored_tokens, ledger.counters.stored_bytes = counted
-        by_block = dict(zip(blocks.tolist(), terms, strict=True))
-        for row in rows.tolist():
-            index.born[row], ttl = by_block[int(index.depth[row])]
-            if ttl:
-                asked = index.ttl[row] if prompt.control.ttl or prompt.control.breakpoints else 0
-                index.ttl[row], index.has_terms = max(asked, min(ttl, ledger.terms.max_ttl)), True
-        return Lease(ledger.dram, rows)
 
     def close(self) -> None:
         self._finders.shutdown(wait=False, cancel_futures=True)

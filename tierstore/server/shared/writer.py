@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 
 from tierstore.core.index import ABSENT, Keys, grown
-from tierstore.core.ledger import Prompt
 from tierstore.core.owners import Owner
+from tierstore.core.prompt import Prompt
 from tierstore.core.tier import Lease
 from tierstore.keys import ITEM_BYTES
 from tierstore.server.shared.clears import Clears
