@@ -44,6 +44,7 @@ LAYERS = {
     "full and mamba": ["mamba", "full"] * 2,
     "mamba": ["mamba"] * 4,
     "full and small-page window": ["wide window", "full"] * 2,
+    "full and dflash": ["dflash window", "full"] * 2,
     "mla": ["mla"] * 4,
     "mla and indexer": ["mla", "indexer"] * 2,
     "reference window": ["reference window"] * 4,
@@ -75,6 +76,9 @@ def _layer(kind, config):
         return managers.MambaManager.layer_config(state, enable_prefix_caching=caching)
     if kind == "reference window":
         return managers.RSWAManager.layer_config(pages, rswa_window=WINDOW)
+    if kind == "dflash window":
+        steps = config.max_concurrent_batches
+        return managers.DFlashSlidingWindowManager.layer_config(pages, sliding_window=WINDOW, max_in_flight_steps=steps)
     if kind.endswith("window"):
         return managers.SlidingWindowManager.layer_config(pages, sliding_window=WINDOW)
     if kind == "chunked":
@@ -268,6 +272,8 @@ class Engine:
                 words[pages, :, slots] = values
                 first = {"chunked": start // 192 * 192}.get(layer.kind, 0)
                 first = max(0, start - WINDOW + 1) if layer.kind.endswith("window") else first
+                if layer.kind == "dflash window":  # The drafter reads only from past the last token.
+                    first = max(0, end - WINDOW + 1)
                 reads.append((first, *self._slots(layer, table, marks, first, end)))
         for first, words, pages, slots, values in [] if self.faulty_step else reads:
             wrong = (words[pages, :, slots] != values).flatten(1).any(1).nonzero().flatten() + first

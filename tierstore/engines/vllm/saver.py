@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.kv_cache_utils import KVCacheBlock, null_head_len
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
 from tierstore.control import Control
 from tierstore.engines.vllm.finder import Group
@@ -48,7 +48,10 @@ class Saver:
         """Save the attention pages that a request still has between two tokens."""
         runs = []
         for index, (group, table) in enumerate(zip(self._groups, self._cache.get_blocks(request).blocks, strict=True)):
-            first, last = max(start // group.block_tokens, null_head_len(table)), end // group.block_tokens
+            first = last = min(end // group.block_tokens, len(table))
+            # A window has null pages behind it. A DFlash drafter's has them between the ends of chunks too.
+            while first > start // group.block_tokens and not table[first - 1].is_null:
+                first -= 1
             if not group.recurrent and first < last:
                 runs.append((index, first, list(table[first:last])))
         self._add(source, runs)
@@ -56,7 +59,7 @@ class Saver:
     def state(self, source: Source, group: int, page: int, end: int) -> None:
         """Save a recurrent state, if vLLM's own cache has that page as the state after `end` tokens."""
         block, size = self._cache.block_pool.blocks[page], self._groups[group].block_tokens
-        if block.block_hash_num_tokens == end and end % size == 0:
+        if not block.is_null and block.block_hash_num_tokens == end and end % size == 0:
             self._add(source, [(group, end // size - 1, [block])])
 
     def last_state(self, request: str, source: Source, end: int) -> None:
@@ -68,7 +71,7 @@ class Saver:
 
     def _add(self, source: Source, runs: list[tuple[int, int, list[KVCacheBlock]]]) -> None:
         pages = [page for _, _, some in runs for page in some]
-        if not pages or any(page.is_null for page in pages):
+        if not pages:
             return
         save = Save(next(self._numbers), source.scope, source.control, [])
         for group, first, some in runs:
