@@ -1,5 +1,8 @@
 """The CUDA paths, on a real GPU."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -91,3 +94,16 @@ def test_model_on_the_gpu_gives_its_cold_logits(serve):
         assert_as_cold(cached, model, ids, hit=1088)
         eventually(lambda: cached.cache.lookup(ids[0]).tiers["hbm"] == 1024)
         assert_as_cold(cached, model, ids, hit=1088)
+
+
+def test_only_the_gpu_that_is_used_gets_a_context():
+    """In a new process, whose thread starts on GPU 0."""
+    program = """
+from tierstore.copy import cuda
+cards = range(cuda._cupy().cuda.runtime.getDeviceCount())
+last = cuda.find_gpu(cuda.gpu(cards[-1]).uuid)
+assert not any(map(cuda._has_context, cards))
+last.free(last.allocate(1 << 20)[0])
+assert list(filter(cuda._has_context, cards)) == [last.index]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

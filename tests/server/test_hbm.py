@@ -1,12 +1,14 @@
 """The HBM tier's logic, with host memory standing in for a GPU's. tests/gpu runs the real thing."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from tests.data import BLOCK, LAYOUT, eventually, leased, prompt, same
+from tierstore.client.shared import SharedMemory
 from tierstore.copy import cpu, cuda
 from tierstore.keys import block_keys
 
@@ -85,11 +87,23 @@ def test_evict_reaches_hbm(embed, gpus, tier, left):
     assert load_on(0, cache, tokens, kv) == {name: 1024 * (name == left) for name in ("hbm", "dram", "disk")}
 
 
-def test_failed_gpu_copy_is_a_counted_miss(embed, gpus):
+@pytest.mark.parametrize(("share", "pools"), [(1, 0), (0.95, 0), (0.9, 1), (0, 1)])
+def test_pool_is_made_only_in_what_the_engine_leaves(embed, gpus, monkeypatch, share, pools):
+    monkeypatch.setattr("tierstore.server.promoter.CONTEXT_BYTES", gpus[0].memory_bytes // 50)
+    monkeypatch.setattr("tierstore.inprocess.SharedMemory", partial(SharedMemory, gpu_share=share))
+    cache = embed(hbm={"capacity": None}).cache("m", LAYOUT)
+    tokens, kv = promoted(cache, 1, 1024, 1024 * pools)
+    assert load_on(0, cache, tokens, kv) == {"hbm": 1024 * pools, "dram": 1024 * (1 - pools), "disk": 0}
+    assert len(gpus[0].pools) == pools
+
+
+def test_failed_gpu_copy_is_a_counted_miss_and_is_logged_once(embed, gpus, caplog):
     client = embed(hbm={"capacity": 40 * BLOCK})
     cache = client.cache("m", LAYOUT)
     tokens, kv = promoted(cache, 1, 1024, 1024)
     gpus[0].broken = True
-    assert sum(load_on(0, cache, tokens, kv).values()) == 0
-    assert client.failures == 1
+    for _ in range(3):
+        assert cache.lookup(tokens).tokens == 1024
+        assert sum(load_on(0, cache, tokens, kv).values()) == 0
+    assert client.failures == 3 and caplog.text.count("fell off the bus") == 1
     eventually(lambda: leased(client) == 0)

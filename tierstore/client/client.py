@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from google.protobuf.message import Message
@@ -181,6 +182,7 @@ def connect(
     timeout: float = 5,
     transport: Literal["auto", "shm", "stream"] = "auto",
     required: bool = True,
+    gpu_share: float = 0,
     tls_ca: File = None,
     tls_cert: File = None,
     tls_key: File = None,
@@ -189,7 +191,8 @@ def connect(
 
     `address` and `token` default to $TIERSTORE_ADDRESS and $TIERSTORE_TOKEN, and then to the user's own daemon.
     `timeout` is the longest wait for any one step of a call. With `required=False`, a daemon that is not there yet is
-    like one that has gone away: calls miss until it comes.
+    like one that has gone away: calls miss until it comes. `gpu_share` is the part of its GPU's memory that this
+    process may come to use: the daemon makes an HBM pool for it only if that fits in the rest.
 
     TCP beyond loopback always has TLS. `tls_ca` is the authority to trust, if not a public one, and turns TLS on for
     loopback too; `tls_cert` and `tls_key` are for mutual TLS. They default to $TIERSTORE_TLS_CA and so on.
@@ -198,6 +201,9 @@ def connect(
     timeout = check_timeout(timeout)
     if transport not in ("auto", "shm", "stream"):
         raise ValueError(f'transport must be "auto", "shm" or "stream", not {transport!r}')
-    connection = Connection(str(endpoint.address), lambda: open_transport(endpoint, timeout, transport), timeout)
+    if not isinstance(gpu_share, int | float) or not 0 <= gpu_share <= 1:
+        raise ValueError(f"gpu_share must be a number from 0 to 1, not {gpu_share!r}")
+    reach = partial(open_transport, endpoint, timeout, transport, gpu_share)
+    connection = Connection(str(endpoint.address), reach, timeout)
     (connection.require if required else connection.attempt)(lambda link: link)
     return Client(connection)

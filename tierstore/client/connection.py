@@ -21,14 +21,14 @@ log = logging.getLogger("tierstore")
 Reply = TypeVar("Reply")
 
 
-def open_transport(endpoint: Endpoint, timeout: float, wanted: str) -> Transport:
+def open_transport(endpoint: Endpoint, timeout: float, wanted: str, gpu_share: float) -> Transport:
     """Shared memory if the daemon will share it with this process, and streams otherwise."""
     address, token = endpoint.address, endpoint.token
     if address.path and not os.path.exists(address.path):
         raise Unavailable("no daemon is there: start one with `tierstore serve`")
     if address.path and wanted != "stream":
         try:
-            return SharedMemory(lambda: _dial(address.arena_socket, timeout), timeout, token)
+            return SharedMemory(lambda: _dial(address.arena_socket, timeout), timeout, token, gpu_share=gpu_share)
         except OSError as error:
             if isinstance(error, ConnectionRefusedError):
                 raise Unavailable("its daemon has gone: start one with `tierstore serve`") from None
@@ -40,7 +40,8 @@ def open_transport(endpoint: Endpoint, timeout: float, wanted: str) -> Transport
     streams = Streams(endpoint, timeout)
     if not address.path and wanted != "stream" and streams.hello.arena_socket:
         with suppress(OSError):
-            shared = SharedMemory(lambda: _dial(Path(streams.hello.arena_socket), timeout), timeout)
+            path = Path(streams.hello.arena_socket)
+            shared = SharedMemory(lambda: _dial(path, timeout), timeout, gpu_share=gpu_share)
             if shared.hello.boot_id == streams.hello.boot_id:
                 return shared
             shared.close()  # Another host's daemon uses the same path as one here.
@@ -66,7 +67,7 @@ class Connection:
     def __init__(self, name: str, open_transport: Callable[[], Transport], timeout: float) -> None:
         self.name, self._open = name, open_transport
         self.wait_seconds = 0.7 * timeout  # So that the daemon ends a slow call before the client gives up on it
-        self.failures = 0
+        self.failures, self._cuda_error = 0, ""
         self.failing = self.closed = False
         self._reset()
         _connections.add(self)
@@ -116,7 +117,14 @@ class Connection:
         """For data calls: a failure is counted, logged once for each outage, and returned as None."""
         try:
             return self.require(action)
-        except (Unavailable, CudaError) as error:
+        except CudaError as error:  # Calls that copy nothing go on working, so this is no outage.
+            with self._counting:
+                self.failures += 1
+                first, self._cuda_error = str(error) != self._cuda_error, str(error)
+            if first:
+                log.warning("%s; copies miss while that lasts", error)
+            return None
+        except Unavailable as error:
             with self._counting:
                 self.failures += 1
                 first, self.failing = not self.failing, True

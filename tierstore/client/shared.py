@@ -45,8 +45,15 @@ class SharedMemory:
     name = "shm"
 
     def __init__(
-        self, dial: Callable[[], socket.socket], timeout: float, token: str = "", *, same_process: bool = False
+        self,
+        dial: Callable[[], socket.socket],
+        timeout: float,
+        token: str = "",
+        *,
+        gpu_share: float = 0,
+        same_process: bool = False,
     ) -> None:
+        self._gpu_share = gpu_share
         self._dial, self._timeout, self._token, self._same_process = dial, timeout, token, same_process
         self._idle: list[socket.socket] = []
         self._pools: dict[int, Pool | None] = {}
@@ -144,7 +151,7 @@ class SharedMemory:
         with self._opening:
             if index not in self._pools:
                 gpu, pool = cuda.gpu(index), None
-                reply = self.call("pool", pb.PoolRequest(gpu=gpu.uuid))
+                reply = self.call("pool", pb.PoolRequest(gpu=gpu.uuid, caller_share=self._gpu_share))
                 if reply.ipc_handle and self._same_process:  # CUDA IPC does not work within a process.
                     pool = Pool(gpu, reply.address, reply.ipc_handle, None)
                 elif reply.ipc_handle:

@@ -65,7 +65,7 @@ class TierConfig(Section):
 
 class HbmConfig(TierConfig):
     capacity: Size | None = None
-    """On each GPU; 0 turns the tier off. By default 4%, which an engine with default settings leaves free."""
+    """On each GPU; 0 turns the tier off. By default 4%. It is made only where the engine leaves room for it."""
     ttl: Seconds = 300.0
     """The idle time after which a block leaves."""
     granularity: values.Granularity = SPAN_TOKENS

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import resources
@@ -44,12 +44,31 @@ def why_no_gpu() -> str | None:
         return f"CuPy finds no usable GPU: {' '.join(str(error).split())[:200]}"
 
 
+def _ask_driver(index: int, function: str, arguments: Callable[[ctypes.c_int], tuple[Any, ...]]) -> None:
+    driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    if status := driver.cuDeviceGet(ctypes.byref(device), index) or driver[function](*arguments(device)):
+        raise CudaError(f"{function} failed on GPU {index}: CUDA driver error {status}")
+
+
 def _uuid(index: int) -> str:
     """From the driver, because CuPy reads these bytes as a C string."""
-    driver, device, uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
-    if status := driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetUuid_v2(uuid, device):
-        raise CudaError(f"cannot read the UUID of GPU {index}: CUDA driver error {status}")
+    uuid = ctypes.create_string_buffer(16)
+    _ask_driver(index, "cuDeviceGetUuid_v2", lambda device: (uuid, device))
     return uuid.raw.hex()
+
+
+def _has_context(index: int) -> bool:
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    _ask_driver(index, "cuDevicePrimaryCtxGetState", lambda device: (device, ctypes.byref(flags), ctypes.byref(active)))
+    return bool(active.value)
+
+
+@contextmanager
+def _as_cuda_error(index: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # CuPy's errors have no common base.
+        raise CudaError(f"CUDA failed on GPU {index}: {error}") from error
 
 
 @cache
@@ -63,12 +82,16 @@ def find_gpu(uuid: str) -> "Gpu | None":
 
 
 class Gpu:
-    """One device. Each thread copies on its own stream, which does not synchronise with the default one."""
+    """One device. Each thread copies on its own stream, which does not synchronise with the default one.
+
+    Choosing a device gives the process a context there, which takes memory from that GPU's engine. So none is chosen
+    just to describe it, or to go back to one that the process has never used.
+    """
 
     def __init__(self, index: int) -> None:
         self._cupy, self.index = _cupy(), index
         self._runtime = self._cupy.cuda.runtime
-        with self._current():
+        with _as_cuda_error(index):
             properties = self._runtime.getDeviceProperties(index)
         self.uuid = _uuid(index)
         self.memory_bytes: int = properties["totalGlobalMem"]
@@ -79,11 +102,14 @@ class Gpu:
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        try:
-            with self._cupy.cuda.Device(self.index):
+        with _as_cuda_error(self.index):
+            previous = self._runtime.getDevice()
+            self._runtime.setDevice(self.index)
+            try:
                 yield
-        except Exception as error:  # CuPy's errors have no common base.
-            raise CudaError(f"CUDA failed on GPU {self.index}: {error}") from error
+            finally:
+                if previous != self.index and _has_context(previous):
+                    self._runtime.setDevice(previous)
 
     def copy(self, plan: Plan, *, over_pcie: bool) -> None:
         """Return when every byte is copied. Work that produces the source must have ended."""

@@ -13,7 +13,7 @@ from tierstore.core.prompt import Prompt
 from tierstore.core.tier import Lease
 from tierstore.server.errands import Errands
 from tierstore.server.state import State
-from tierstore.tiers.hbm import DEFAULT_SHARE, Pool
+from tierstore.tiers.hbm import CONTEXT_BYTES, DEFAULT_SHARE, Pool
 
 log = logging.getLogger("tierstore")
 
@@ -27,11 +27,18 @@ class Promoter:
         self._making = threading.Lock()
         self._errands = Errands("tierstore-promote")
 
-    def pool(self, uuid: str) -> Pool | None:
-        """The pool on a GPU, made on first request. None if it cannot be made: DRAM then serves that GPU."""
+    def pool(self, uuid: str, caller_share: float) -> Pool | None:
+        """The pool on a GPU, made on first request. None if it cannot be made: DRAM then serves that GPU.
+
+        What is free now says little, because an engine allocates for its largest batch only when that comes.
+        """
         with self._making:
             if uuid not in self._pools and (gpu := cuda.find_gpu(uuid)):
                 size = self._state.config.hbm.capacity or int(gpu.memory_bytes * DEFAULT_SHARE)
+                if caller_share and size + CONTEXT_BYTES > (1 - caller_share) * gpu.memory_bytes:
+                    message = "no HBM pool of %s on GPU %d, so DRAM serves it: its engine may use %.0f%% of its memory"
+                    log.info(message, format_size(size), gpu.index, 100 * caller_share)
+                    return None
                 try:
                     self._pools[uuid] = Pool.create(gpu, size)
                 except cuda.CudaError as error:

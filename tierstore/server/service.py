@@ -80,7 +80,7 @@ class Service:
         return pb.HelloReply(boot_id=self._boot_id, arena_socket=self.arena_socket, tiers=self.state.tiers)
 
     def pool(self, request: pb.PoolRequest) -> pb.PoolReply:
-        pool = self._promoter and self._promoter.pool(request.gpu)
+        pool = self._promoter and self._promoter.pool(request.gpu, request.caller_share)
         return pb.PoolReply(ipc_handle=pool.handle, address=pool.address) if pool else pb.PoolReply()
 
     def _find(self, message: pb.Prefix) -> Prefix:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from tierstore.copy.cuda import CudaError, Gpu
 
 DEFAULT_SHARE = 0.04
+CONTEXT_BYTES = 1 << 30  # Allowed for the daemon's CUDA context, which comes with a pool
 
 
 class Pool:

@@ -555,10 +555,12 @@ class Lease(_message.Message):
     def __init__(self, first: _Optional[int] = ..., count: _Optional[int] = ..., extents: _Optional[bytes] = ..., hbm: bool = ...) -> None: ...
 
 class PoolRequest(_message.Message):
-    __slots__ = ("gpu",)
+    __slots__ = ("gpu", "caller_share")
     GPU_FIELD_NUMBER: _ClassVar[int]
+    CALLER_SHARE_FIELD_NUMBER: _ClassVar[int]
     gpu: str
-    def __init__(self, gpu: _Optional[str] = ...) -> None: ...
+    caller_share: float
+    def __init__(self, gpu: _Optional[str] = ..., caller_share: _Optional[float] = ...) -> None: ...
 
 class PoolReply(_message.Message):
     __slots__ = ("ipc_handle", "address")

@@ -208,6 +208,17 @@ def test_rejected_drafts_are_never_saved(engine, prompt, overlap, lookahead):
     assert vllm.complete(tokens + first.tokens + prompt(20)).cached == 400
 
 
+def test_a_dflash_drafter_with_gaps_between_chunks_saves_the_whole_prompt(engine, prompt):
+    vllm, tokens = engine("full and dflash", max_num_batched_tokens=512), prompt(1000)
+    assert [vllm.complete(tokens).cached for _ in range(2)] == [0, 992]
+
+
+@pytest.mark.parametrize(("utilization", "share"), [(None, 1), (0.9, 0.9)])
+def test_the_daemon_is_told_how_much_of_the_gpu_the_engine_may_use(engine, utilization, share):
+    (worker,) = engine(gpu_memory_utilization=utilization)._workers
+    assert worker.kv_connector._worker._client._connection.current._gpu_share == share
+
+
 def test_a_drafters_block_is_keyed_by_the_token_after_it(engine, prompt):
     vllm, document = engine(drafts=3, lookahead=1), prompt(320)
     vllm.complete(document + prompt(10))

@@ -106,7 +106,8 @@ class TierstoreConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
         parts = find_parts(self._vllm_config, self._kv_cache_config, kv_caches, get_tensor_model_parallel_rank())
-        self._worker = Worker(self._options, parts, Reloads(self._vllm_config, kv_caches))
+        share = self._vllm_config.cache_config.gpu_memory_utilization or 1  # Without one, vLLM fills the card.
+        self._worker = Worker(self._options, parts, Reloads(self._vllm_config, kv_caches), share)
 
     def get_handshake_metadata(self) -> Shards:
         return self._worker.shards()

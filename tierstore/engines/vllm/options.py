@@ -50,9 +50,9 @@ class Options(BaseModel):
             first = error.errors()[0]
             raise ValueError(f"TierstoreConnector's option {first['loc'][0]!r}: {first['msg']}") from None
 
-    def connect(self) -> Client:
+    def connect(self, gpu_share: float = 1) -> Client:
         reach = self.model_dump(include={"address", "token", "tls_ca", "tls_cert", "tls_key", "timeout", "transport"})
-        return connect(**reach, required=False)
+        return connect(**reach, required=False, gpu_share=gpu_share)
 
 
 def refuse_inexact_modes(config: VllmConfig, cache: KVCacheConfig) -> None:

@@ -32,20 +32,25 @@ def _not_an_outage(record: logging.LogRecord) -> bool:
 class Worker:
     """All state belongs to the model's thread. A copy thread gets a job, and answers through its future."""
 
-    def __init__(self, options: Options, groups: list[list[Part]], reloads: Reloads) -> None:
+    def __init__(self, options: Options, groups: list[list[Part]], reloads: Reloads, gpu_share: float) -> None:
         self._groups, self._timeout, self._reloads = groups, options.timeout, reloads
         self._gpu = next((part.first_page.gpu for parts in groups for part in parts), None)
         if self._gpu is not None:
             cuda.gpu(self._gpu)  # Without CuPy, fail at the start and not at each copy.
         log.addFilter(_not_an_outage)
-        self._loaders = ThreadPoolExecutor(2, _THREADS)
-        self._saver = ThreadPoolExecutor(1, _THREADS)  # One, so that a prompt's blocks arrive in order
-        self._client = self._saver.submit(options.connect).result()
+        self._loaders = ThreadPoolExecutor(2, _THREADS, self._use_own_gpu)
+        self._saver = ThreadPoolExecutor(1, _THREADS, self._use_own_gpu)  # One keeps a prompt's blocks in order.
+        self._client = self._saver.submit(options.connect, gpu_share).result()
         for part in (part for parts in groups for part in parts):
             self._client.blocks(part.shard)  # Compiles the copier before the first request needs it
         self._loads: dict[str, Future[Shortfall | None]] = {}
         self._saves: dict[int, Future[bool]] = {}
         self._report, self._failures = Report(), 0
+
+    def _use_own_gpu(self) -> None:
+        """A new thread starts on GPU 0, where a context of this process would take memory that rank 0 counts on."""
+        if self._gpu is not None:
+            torch.cuda.set_device(self._gpu)
 
     def shards(self) -> Shards:
         return Shards([[part.shard for part in parts] for parts in self._groups])
