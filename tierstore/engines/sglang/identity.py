@@ -39,7 +39,7 @@ _FILES = (
     "uno_lora_path",
 )
 _NEUTRAL_VARIABLES = re.compile(
-    r"_(ADDR|DIR|HICACHE|HOST|ID|IP|LOG|LOGGING|PATH|PLUGINS|PORT|PROFILE|PROFILER|RANK|TIMEOUT|TRACE)(_|$)"
+    r"_(ADDR|API_KEY|DIR|HICACHE|HOST|ID|IP|LOG|LOGGING|PATH|PLUGINS|PORT|PROFILE|PROFILER|RANK|TIMEOUT|TRACE)(_|$)"
 )
 _FORMATS_READ_FROM_FILES = {
     *("auto", "bitsandbytes", "fastsafetensors", "gguf", "instanttensor", "layered", "mistral", "pt"),
