@@ -66,7 +66,8 @@ def test_writes_and_deletes_leave_the_page_cache_to_others(tmp_path, database):
     (probe := tmp_path / "probe").write_bytes(bytes(1 << 20))
     if not uncache(probe):
         pytest.skip("this file system keeps its files in memory")
-    write(database, {row: np.full(4 * PIECE_BYTES, row, np.uint8) for row in range(64)})
+    for rows in (range(32), range(32, 64), [64]):
+        write(database, {row: np.full(4 * PIECE_BYTES, row, np.uint8) for row in rows})
     assert cached_bytes(file) < 8 << 20
     database.remove(np.arange(64))
     assert cached_bytes(file) < 8 << 20

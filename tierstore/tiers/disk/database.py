@@ -68,6 +68,7 @@ class Database:
         self._page_bytes = self._env.stat()["psize"]
         self._direct = DirectFile(file, self._page_bytes)
         self._map = _mapping_of(file)
+        self._cached = list[Place]()  # The last write's values, which are still in the page cache
 
     def close(self) -> None:
         self._map = 0, 0  # Those addresses may go to other memory.
@@ -136,7 +137,9 @@ class Database:
                 self._delete_pieces(txn, row)
                 written += self._put_pieces(txn, row, record)
             self._edit_catalog(txn, change.rows, change.entries)
-        self._direct.uncache(written)
+            # Only now, so that the commit reuses that memory. A hypervisor takes back what is left free.
+            self._direct.uncache(self._cached)
+        self._cached = written
 
     def _put_pieces(self, txn: Any, row: int, record: Bytes) -> list[Place]:
         places = list[Place]()

@@ -70,7 +70,7 @@ class DirectFile:
             yield room[start:end]
 
     def uncache(self, values: list[Place]) -> None:
-        """Free the page cache's copy of values that have reached the device. The next write then reuses that memory."""
+        """Free the page cache's copy of values that have reached the device."""
         for offset, size in self._runs(sorted(values)):
             os.posix_fadvise(self._descriptor, offset, size, os.POSIX_FADV_DONTNEED)
 

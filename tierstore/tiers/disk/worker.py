@@ -4,6 +4,7 @@ Run as `python -m tierstore.tiers.disk.worker ROLE FILE CAPACITY ARENA_FD CHANNE
 at a time, served by its own thread. The process ends as soon as the daemon's end of a channel closes.
 """
 
+import ctypes
 import errno
 import os
 import resource
@@ -30,6 +31,9 @@ from tierstore.tiers.disk.database import Database
 from tierstore.tiers.disk.format import Block, Catalog, Change, Damaged, DiskError, Full, budget, footprint
 
 _WRITER_NICENESS = 10
+# LMDB mallocs each piece and frees it at the commit. These have glibc keep that memory for the next batch, because
+# fresh pages would add half to the writer's time: M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD.
+_WRITER_MALLOC = {-8: 1, -3: 4 << 20, -1: 80 << 20}
 _DELETES_AT_ONCE = 4096
 _TIDY_SECONDS = 0.1
 _NO_ROOM = [os.strerror(code) for code in (errno.EFBIG, errno.ENOSPC, errno.EDQUOT, errno.EIO)]  # EIO: a short write
@@ -195,6 +199,8 @@ def main(role: str, file: str, capacity: str, arena: str, *channels: str) -> Non
     for number in (signal.SIGINT, signal.SIGTERM):  # Sent to a whole group, they must leave the daemon time to flush.
         signal.signal(number, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for option, value in _WRITER_MALLOC.items() if role == "writer" else ():
+        ctypes.CDLL(None).mallopt(option, value)
     worker = Worker(Path(file), int(capacity), Arena(int(arena)), writable=role == "writer")
     for channel in channels:
         threading.Thread(target=_serve, args=(worker, socket.socket(fileno=int(channel))), daemon=True).start()
