@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from statistics import mean, median, quantiles, stdev
-from time import perf_counter
+from time import perf_counter, sleep
 
 import tierstore
 from tests.engines.vllm.server import MODEL, Answer, Server, connector
@@ -44,10 +44,15 @@ class Side:
     answers: list[Answer] = field(default_factory=list)
     prompt_tokens: int = 0
 
-    def run(self, prompts: list[list[int]], reply: int) -> list[Answer]:
+    def run(self, prompts: list[list[int]], reply: int, apart: float = 0) -> list[Answer]:
+        """Requests are sent at least `apart` seconds after each other."""
         began = perf_counter()
         with ThreadPoolExecutor(USERS) as users:
-            answers = list(users.map(lambda prompt: self.server.complete(prompt, reply, stream=True), prompts))
+            sent = []
+            for prompt in prompts:
+                sleep(apart if sent else 0)
+                sent.append(users.submit(self.server.complete, prompt, reply, stream=True))
+            answers = [request.result() for request in sent]
         self.serving.append(perf_counter() - began)
         self.settle()
         self.seconds.append(perf_counter() - began)
@@ -121,7 +126,8 @@ def reuse(daemon: ScratchDaemon, rounds: int = 5) -> None:
 def never_hit(daemon: ScratchDaemon, starts: int = 8, turns: int = 20) -> None:
     """Long prompts and short replies, which is the most to store for each second of the engine's work.
 
-    One process can be 1% faster than its twin for minutes, so the error is taken across fresh pairs of servers.
+    One process can be faster than its twin for minutes, so the error is taken across fresh pairs of servers. Requests
+    are a little apart, because two that arrive together share a step only by chance, which makes a turn 10% longer.
     """
     extra: dict[str, list[float]] = defaultdict(list)
     for start in range(starts):
@@ -131,7 +137,7 @@ def never_hit(daemon: ScratchDaemon, starts: int = 8, turns: int = 20) -> None:
             for turn in range(turns):
                 prompts = [text(1024) for _ in range(USERS)]
                 for side in in_turns(sides, turn):
-                    side.run(prompts, 16)
+                    side.run(prompts, 16, apart=0.1)
             stored = client.stats()["tiers"]["disk"]["tokens"] - before
             assert stored >= attached.prompt_tokens, "some KV did not reach the disk, which would hide its cost"
         report({f"never hits, start {start + 1}": sides})
