@@ -25,6 +25,8 @@ STORE = {"hbm": {"capacity": 0}, "dram": {"capacity": "1GiB"}, "disk": {"capacit
 ENGINE_TOKENS = 4096  # The engine's own cache
 FLAGS = ("--dtype", "bfloat16", "--max-model-len", 2560, "--num-gpu-blocks-override", ENGINE_TOKENS // 64 + 1)
 USERS = 2  # Requests under way at once
+# By the luck of its heap, an engine may otherwise fault its activations in at every step, and prefill 15% slower.
+STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 rng = random.Random(0)
 
@@ -70,10 +72,11 @@ class Side:
 
 
 @contextmanager
-def servers(daemon: ScratchDaemon) -> Iterator[Callable[[], list[Side]]]:
+def servers(daemon: ScratchDaemon, **environment: str) -> Iterator[Callable[[], list[Side]]]:
     with ExitStack() as stack:
         client = stack.enter_context(tierstore.connect(daemon.address))
-        plain, attached = (stack.push(Server(transfer, *FLAGS)) for transfer in (None, connector(daemon.address)))
+        transfers = None, connector(daemon.address)
+        plain, attached = (stack.push(Server(transfer, *FLAGS, **environment)) for transfer in transfers)
 
         def fresh() -> list[Side]:
             for server in (plain, attached):
@@ -123,15 +126,15 @@ def reuse(daemon: ScratchDaemon, rounds: int = 5) -> None:
     report({"chats": chats, "documents": readers})
 
 
-def never_hit(daemon: ScratchDaemon, starts: int = 8, turns: int = 20) -> None:
+def never_hit(daemon: ScratchDaemon, starts: int = 6, turns: int = 20) -> None:
     """Long prompts and short replies, which is the most to store for each second of the engine's work.
 
     One process can be faster than its twin for minutes, so the error is taken across fresh pairs of servers. Requests
-    are a little apart, because two that arrive together share a step only by chance, which makes a turn 10% longer.
+    are a little apart, so that both servers take the same steps.
     """
     extra: dict[str, list[float]] = defaultdict(list)
     for start in range(starts):
-        with servers(daemon) as fresh, tierstore.connect(daemon.address) as client:
+        with servers(daemon, **STEADY_MALLOC) as fresh, tierstore.connect(daemon.address) as client:
             plain, attached = sides = fresh()
             before = client.stats()["tiers"]["disk"]["tokens"]
             for turn in range(turns):
