@@ -15,16 +15,21 @@ from pathlib import Path
 
 import requests
 
+import tierstore
+from tests import data
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SET_PARENT_DEATH_SIGNAL = 1
 
 
 def eventually(check, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := check()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s: {check}"
-        time.sleep(0.02)
-    return result
+    """With more patience than a daemon's tests need."""
+    return data.eventually(check, seconds)
+
+
+def stats(daemon):
+    with tierstore.connect(daemon.address) as client:
+        return client.stats()
 
 
 class EngineProcess:

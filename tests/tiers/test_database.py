@@ -1,4 +1,3 @@
-import ctypes
 import errno
 import mmap
 import os
@@ -8,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tierstore.cli.measuring import uncache
+from tierstore.cli.measuring import cached_pages, uncache
 from tierstore.tiers.disk import channel, direct
 from tierstore.tiers.disk.database import Database
 from tierstore.tiers.disk.format import ENTRY, PIECE_BYTES, Change, keep
@@ -55,10 +54,7 @@ def test_large_records_are_read_around_the_page_cache_and_neighbours_together(da
 
 
 def cached_bytes(file):
-    mapped = np.memmap(file, mode="r")
-    pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
-    assert not ctypes.CDLL(None).mincore(*map(ctypes.c_void_p, (mapped.ctypes.data, len(mapped), pages.ctypes.data)))
-    return int((pages & 1).sum()) * mmap.PAGESIZE
+    return int(cached_pages(file).sum()) * mmap.PAGESIZE
 
 
 def test_writes_and_deletes_leave_the_page_cache_to_others(tmp_path, database):

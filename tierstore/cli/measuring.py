@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+from numpy.typing import NDArray
 
 from tierstore import host
 from tierstore.cli.scratch import ScratchDaemon
@@ -55,15 +56,21 @@ def settle(daemon: ScratchDaemon) -> None:
         time.sleep(0.1)
 
 
+def cached_pages(file: Path) -> NDArray[np.bool_]:
+    """Which of a file's pages are in the page cache. If that cannot be told, all of them."""
+    with file.open("rb") as stream:
+        mapped = np.frombuffer(mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+    resident = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+    failed = ctypes.CDLL(None).mincore(*map(ctypes.c_void_p, (mapped.ctypes.data, len(mapped), resident.ctypes.data)))
+    return (resident & 1).astype(np.bool_) | bool(failed)
+
+
 def uncache(file: Path) -> bool:
     """Put a file out of the page cache, and say whether that worked. Pages that a process has mapped stay."""
     with file.open("rb") as stream:
         os.fsync(stream.fileno())
         os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        mapped = np.frombuffer(mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
-    resident = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
-    failed = ctypes.CDLL(None).mincore(*map(ctypes.c_void_p, (mapped.ctypes.data, len(mapped), resident.ctypes.data)))
-    return not failed and not (resident[16:] & 1).any()  # The first pages are LMDB's own, and hold no KV.
+    return not cached_pages(file)[16:].any()  # The first pages are LMDB's own, and hold no KV.
 
 
 def chill(daemon: ScratchDaemon, client: Client) -> None:

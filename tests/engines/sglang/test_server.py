@@ -10,8 +10,7 @@ import secrets
 import signal
 from pathlib import Path
 
-import tierstore
-from tests.engines.process import MODEL, EngineProcess, eventually
+from tests.engines.process import MODEL, EngineProcess, eventually, stats
 
 FLAGS = [
     *("--model-path", MODEL, "--page-size", 64, "--enable-hierarchical-cache", "--hicache-storage-backend", "dynamic"),
@@ -40,22 +39,16 @@ class Server(EngineProcess):
         self.post("/flush_cache?timeout=30", headers=self.admin)
 
 
-def stored_tokens(daemon):
-    with tierstore.connect(daemon.address) as client:
-        return client.stats()["stored_tokens"]
-
-
 def test_a_prompt_hits_from_disk_after_both_restart_and_is_served_while_the_daemon_is_away(serve):
     daemon, tokens = serve(dram={"capacity": "256MiB"}, disk={"capacity": "1GiB"}), prompt(1000)
     with Server(daemon) as server:
         cold, own = server.complete(tokens), server.complete(tokens)
         assert (cold[0], own[0]) == (0, 960)
-        eventually(lambda: stored_tokens(daemon) >= 960)
+        eventually(lambda: stats(daemon)["stored_tokens"] >= 960)
     daemon.restart()
     with Server(daemon) as server:
         assert server.complete(tokens) == own
-        with tierstore.connect(daemon.address) as client:
-            assert client.stats()["hit_tokens"] == 960
+        assert stats(daemon)["hit_tokens"] == 960
         assert server.metric("sglang:tierstore_connected", transport="shm") == 1
 
         daemon.stop(signal.SIGKILL)
@@ -76,7 +69,7 @@ def test_three_ranks_hit_together_and_miss_together_while_the_daemon_is_stopped(
     daemon, tokens = serve(dram={"capacity": "256MiB"}), prompt(500)
     with Server(daemon, "--tp-size", 3, SGLANG_CPU_OMP_THREADS_BIND="0|0|0", OMP_NUM_THREADS="1") as server:
         cold, own = server.complete(tokens), server.complete(tokens)
-        eventually(lambda: stored_tokens(daemon) >= 3 * 448)
+        eventually(lambda: stats(daemon)["stored_tokens"] >= 3 * 448)
         server.forget()
         assert server.complete(tokens) == own != cold
         daemon.process.send_signal(signal.SIGSTOP)

@@ -5,7 +5,6 @@ import os
 import time
 from dataclasses import dataclass, field
 
-import tierstore
 from tests.engines.process import MODEL, EngineProcess, eventually
 
 ENVIRONMENT = {
@@ -27,11 +26,6 @@ FLAGS = [
 def connector(address, **options):
     extra = {"address": address, **options}
     return {"kv_connector": "TierstoreConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
-
-
-def stats(daemon):
-    with tierstore.connect(daemon.address) as client:
-        return client.stats()
 
 
 @dataclass

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import tierstore
-from tests.engines.vllm.server import eventually, stats
+from tests.engines.process import eventually, stats
 
 
 def names(vllm, **options):

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import pytest
 
 import tierstore
+from tests.engines.process import eventually, stats
 from tests.engines.vllm.engine import LAYERS
-from tests.engines.vllm.server import eventually, stats
 
 KINDS = [kind for kind in LAYERS if kind != "reference window"]
 
